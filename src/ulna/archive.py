@@ -1,0 +1,88 @@
+"""A checksummed file of JSON and arrays, in the safetensors layout.
+
+The layout is written here because kernels read weights straight from the mapping, which takes an
+alignment and a zero-copy load that the safetensors library does not offer.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ulna.errors import ModelError
+from ulna.records import Array, as_dtype
+
+ALIGNMENT = 64
+_LENGTH_BYTES = 8
+_TYPE_NAMES = {"bool": "BOOL", "bfloat16": "BF16", "complex64": "C64"} | {
+    f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)
+}
+_DTYPE_NAMES = {stored: name for name, stored in _TYPE_NAMES.items()}
+
+
+def write(path: Path, document: Any, arrays: Sequence[Array], mode: int = 0o666) -> None:
+    """Replace the file at path atomically: a reader sees the old file or the whole new one."""
+    table: dict[str, Any] = {}
+    chunks: list[Array] = []
+    end = 0
+    for index, array in enumerate(arrays):
+        # safetensors allows no holes, so the padding before an array is a tensor too.
+        padding = [(f"padding {index}", np.zeros(-end % ALIGNMENT, np.uint8))] if end % ALIGNMENT else []
+        for name, member in (*padding, (str(index), array)):
+            span = [end, end := end + member.nbytes]
+            table[name] = {
+                "dtype": _TYPE_NAMES[member.dtype.name],
+                "shape": member.shape,
+                "data_offsets": span,
+            }
+            chunks.append(np.ascontiguousarray(member).reshape(-1).view(np.uint8))
+    text = json.dumps(document, separators=(",", ":"))
+    metadata = {"ulna": text, "crc32": _checksum(text, table, chunks)}
+    header = json.dumps({"__metadata__": metadata} | table, separators=(",", ":")).encode()
+    header += b" " * (-(_LENGTH_BYTES + len(header)) % ALIGNMENT)
+
+    scratch = path.with_name(f".{path.name}.{os.urandom(6).hex()}.partial")
+    try:
+        with open(scratch, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.writelines([len(header).to_bytes(_LENGTH_BYTES, "little"), header, *(c.data for c in chunks)])
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def is_archive(data: memoryview) -> bool:
+    return bytes(data[_LENGTH_BYTES:64]).startswith(b'{"__metadata__":{"ulna":')
+
+
+def read(data: memoryview) -> tuple[Any, list[Array]]:
+    """The document, and read-only arrays that share memory with data."""
+    try:
+        start = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
+        table = json.loads(bytes(data[_LENGTH_BYTES:start]))
+        metadata = table.pop("__metadata__")
+        body = np.frombuffer(data, np.uint8, offset=start)
+        if metadata["crc32"] != _checksum(metadata["ulna"], table, [body]):
+            raise ValueError("its checksum does not match")
+        arrays = []
+        for name, entry in table.items():
+            if name.isdigit():
+                dtype, shape = as_dtype(_DTYPE_NAMES[entry["dtype"]]), entry["shape"]
+                first = entry["data_offsets"][0]
+                arrays.append(body[first : first + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape))
+        return json.loads(metadata["ulna"]), arrays
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ModelError(f"the file is damaged or cut short: {error}") from error
+
+
+def _checksum(text: str, table: dict[str, Any], chunks: Sequence[Array]) -> str:
+    checksum = zlib.crc32((text + json.dumps(table)).encode())
+    for chunk in chunks:
+        checksum = zlib.crc32(chunk.data, checksum)
+    return f"{checksum:08x}"

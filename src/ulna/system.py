@@ -1,0 +1,94 @@
+"""Everything that Ulna asks of the operating system. Another platform changes this module alone."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import mmap
+import os
+from pathlib import Path
+
+_CPUS = Path("/sys/devices/system/cpu")
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def map_file(path: str | os.PathLike[str]) -> memoryview:
+    """The file's bytes, read-only and paged in on demand."""
+    with open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_size == 0:  # Empty files and pipes cannot be mapped.
+            return memoryview(file.read())
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def usable_cores() -> int:
+    """The physical cores that this process may use, within its quota, and on big.LITTLE the big ones."""
+    cpus = [_CPUS / f"cpu{index}" for index in os.sched_getaffinity(0)]
+    capacities = [int(_read(cpu / "cpu_capacity") or 1) for cpu in cpus]
+    # Efficiency cores rate under half of the largest; a middle cluster rates above that, and is worth using.
+    big = [cpu for cpu, capacity in zip(cpus, capacities, strict=True) if 2 * capacity > max(capacities)]
+    cores = len({_read(cpu / "topology/thread_siblings_list") or cpu for cpu in big})
+    return max(1, math.ceil(min(cores, _quota())))
+
+
+def _quota() -> float:
+    """The tightest cgroup limit on this process, in cores."""
+    quotas = [math.inf]
+    for line in _read(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, name = line.split(":", 2)
+        group = Path(name.lstrip("/"))
+        for folder in (_CGROUP / controllers / level for level in (group, *group.parents)):
+            version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+            quota, _, period = (_read(folder / "cpu.max") or version_1).partition(" ")
+            if quota.isdigit():
+                quotas.append(int(quota) / int(period))
+    return min(quotas)
+
+
+@functools.cache
+def level_2_cache_bytes() -> int:
+    size = _read(_CPUS / "cpu0/cache/index2/size")
+    return int(size[:-1]) << 10 if size.endswith("K") else 256 << 10
+
+
+def peak_memory_bytes() -> int:
+    """The most resident memory that this process has had."""
+    lines = _read(Path("/proc/self/status")).splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
+
+
+def hardware_capabilities() -> tuple[int, int]:
+    """The kernel's AT_HWCAP and AT_HWCAP2 words, which list an Arm core's extensions."""
+    lookup = _libc().getauxval
+    lookup.restype, lookup.argtypes = ctypes.c_ulong, [ctypes.c_ulong]
+    return lookup(16), lookup(26)
+
+
+def thread_functions() -> tuple[int, int, int]:
+    """The addresses of `int wait(semaphore *)`, `int post(semaphore *)` and `int yield(void)`."""
+    wait, post, give_way = (
+        ctypes.cast(getattr(_libc(), name), ctypes.c_void_p).value or 0
+        for name in ("sem_wait", "sem_post", "sched_yield")
+    )
+    return wait, post, give_way
+
+
+SEMAPHORE_BYTES = 32
+
+
+def create_semaphore(address: int) -> None:
+    """Make a semaphore with a count of zero in the SEMAPHORE_BYTES at address."""
+    _libc().sem_init(ctypes.c_void_p(address), 0, 0)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def _read(path: Path) -> str:
+    """A kernel file's text; empty where this kernel or container does not have it."""
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
