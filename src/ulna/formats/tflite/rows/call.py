@@ -1,0 +1,96 @@
+"""What a row is given, and the conventions that many TFLite operators share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, TypeAlias, TypeVar
+
+import tflite
+
+from ulna.errors import UnsupportedError
+from ulna.formats.tflite.file import enumeration
+from ulna.formats.translation import Layer, Translator, known
+from ulna.graph import Element, TensorType, Value, require
+from ulna.graph.rewrite import apply
+from ulna.ops.elementwise import Clamp
+from ulna.ops.windows import Window
+
+CLAMPS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
+_ACTIVATIONS = enumeration(tflite.ActivationFunctionType)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One operator of the file, with its inputs translated."""
+
+    translator: Translator[int]
+    layer: Layer[int]
+    inputs: Sequence[Value | None]
+    declared: Sequence[TensorType]
+    """The outputs as the file has them. Their elements count; their shapes may be stale."""
+
+    @property
+    def name(self) -> str:
+        return self.layer.source.operator
+
+    @property
+    def result(self) -> Element:
+        require(self.declared, "it has no output")
+        return self.declared[0].element
+
+    def optional(self, position: int) -> Value | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def __getitem__(self, position: int) -> Value:
+        value = self.optional(position)
+        require(value, f"input {position} is missing")
+        assert value
+        return value
+
+    def integers(self, position: int) -> list[int]:
+        """An input that is a parameter, flattened."""
+        require(self[position].dtype.kind in "iu", f"input {position} must hold integers")
+        return known(self[position]).ravel().tolist()
+
+    def options(self, schema_table: Any) -> SimpleNamespace:
+        return self.layer.content.options(schema_table)
+
+
+Row: TypeAlias = Callable[[Call], Value | Sequence[Value]]
+ROWS: dict[str, Row] = {}
+_Row = TypeVar("_Row", bound=Row)
+
+
+def row(*names: str) -> Callable[[_Row], _Row]:
+    """Register the translation of builtin operators, or custom ones, by name."""
+
+    def register(function: _Row) -> _Row:
+        ROWS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def axis_of(x: Value, axis: int) -> int:
+    require(-x.rank <= axis < x.rank, f"{x.type} has no axis {axis}")
+    return axis % x.rank
+
+
+def activated(value: Value, options: SimpleNamespace) -> Value:
+    """Apply an operator's fused activation."""
+    name = _ACTIVATIONS.get(options.FusedActivationFunction, "unknown")
+    if name != "NONE" and name not in CLAMPS:
+        raise UnsupportedError(f"the fused activation {name} is not supported")
+    return value if name == "NONE" else apply(Clamp(CLAMPS[name]), value)
+
+
+def padded(window: Window, x: Value, options: SimpleNamespace) -> Window:
+    """The window with the operator's SAME or VALID padding."""
+    require(
+        options.Padding in (tflite.Padding.SAME, tflite.Padding.VALID),
+        "the padding is neither SAME nor VALID",
+    )
+    return window.padded_to_same(x.shape[1:-1]) if options.Padding == tflite.Padding.SAME else window

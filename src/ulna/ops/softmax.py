@@ -1,0 +1,96 @@
+"""Softmax, in floats and in LiteRT's fixed point."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ulna.graph import Element, Operator, Tensor, TensorType, require
+from ulna.graph.types import code_range, is_float
+from ulna.ops.elementwise import require_one_scale
+from ulna.ops.rounding import fixed_point, high_product, rounding_shift
+from ulna.records import Array
+
+SUM_INTEGER_BITS = 12
+"""The exponentials of a row are summed in Q12.19."""
+_ONE = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Softmax(Operator):
+    """exp(beta * x), normalized along an axis.
+
+    8-bit codes go through LiteRT's fixed-point routine, whose output spans [0, 1) with the whole range of
+    its type. Where LiteRT's 32-bit sum would overflow, on rows of 4,096 or more, it is kept exact instead.
+    """
+
+    axis: int
+    beta: float = 1.0
+    result: Element | None = None
+    """The output's type, if it is not the input's."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        result = self.result or x.element
+        require(0 <= self.axis < x.rank, f"{x} has no axis {self.axis}")
+        require(math.isfinite(self.beta), "beta must be finite")
+        require(all(is_float(t.dtype) or t.quantization for t in (x, result)), f"cannot turn {x} into {result}")
+        require_one_scale(x, result)
+        return result.of_shape(x.shape)
+
+    def is_fixed_point(self, x: Element) -> bool:
+        """Whether the types are those of the fixed-point routine. Any others are computed on real values."""
+        result = self.result or x
+        if not (x.quantization and result.quantization and x.dtype.itemsize == 1 and result.dtype.itemsize <= 2):
+            return False
+        steps, lowest = 256**result.dtype.itemsize, code_range(result.dtype)[0]
+        spans_unit = math.isclose(result.scale * steps, 1, rel_tol=1e-3) and result.zero_point == lowest
+        return spans_unit and self.beta * x.scale * 2**26 > 1
+
+    def exponentials(self, x: Element) -> Array:
+        """In Q0.31, for an element that is 0 to 255 steps below its row's largest."""
+        multiplier, exponent = map(int, fixed_point(min(self.beta * x.scale * 2**26, _ONE) / 2))
+        distances = np.arange(256) << (exponent + 1)
+        return np.where(distances <= 31 << 26, _exp_of_negative(high_product(-distances, multiplier)), 0)
+
+    def evaluate(self, x: Tensor) -> Array:
+        result = self.result or x.element
+        if not x.array.size:
+            return np.empty(x.shape, result.dtype)
+        if not self.is_fixed_point(x.element):
+            logits = x.real() * np.float32(self.beta)
+            powers = np.exp(logits - logits.max(self.axis, keepdims=True))
+            return result.encode(powers / powers.sum(self.axis, keepdims=True))
+        codes = x.array.astype(np.int64)
+        powers = self.exponentials(x.element)[codes.max(self.axis, keepdims=True) - codes]
+        sums = rounding_shift(powers, SUM_INTEGER_BITS).sum(self.axis, keepdims=True)
+        reciprocal, places = fixed_point_reciprocal(sums, SUM_INTEGER_BITS)
+        steps = rounding_shift(high_product(reciprocal, powers), places + 31 - 8 * result.dtype.itemsize)
+        return result.saturate(steps + result.zero_point)
+
+
+def _exp_of_negative(x: Array) -> Array:
+    """exp(x) in Q0.31 for x <= 0 in Q5.26: a series on the last quarter, and a factor for each higher bit."""
+    quarter = 1 << 24
+    fraction = (x & (quarter - 1)) - quarter
+    t = (fraction << 5) + (1 << 28)  # The distance from -1/8, in Q0.31.
+    square = high_product(t, t)
+    cubic = rounding_shift(high_product(square, square), 2) + high_product(square, t)
+    series = t + rounding_shift(high_product(cubic, round(2**31 / 3)) + square, 1)
+    center = round(math.exp(-1 / 8) * 2**31)
+    power = center + high_product(center, series)
+    for bit in range(7):
+        factor = round(math.exp(-(2.0 ** (bit - 2))) * 2**31)
+        power = np.where((fraction - x) & (quarter << bit), high_product(power, factor), power)
+    return np.where(x == 0, _ONE, power)
+
+
+def fixed_point_reciprocal(x: Array, integer_bits: int) -> tuple[Array, Array]:
+    """1 / x as a Q0.31 fraction and a right shift, by three Newton steps from the best linear guess."""
+    length = np.frexp(x)[1].astype(np.int64)
+    half = ((x << np.maximum(32 - length, 0)) >> np.maximum(length - 32, 0)) >> 1  # In [1/2, 1), Q0.31.
+    guess = round(48 / 17 * 2**29) + high_product(half, round(-32 / 17 * 2**29))
+    for _ in range(3):
+        guess = guess + (high_product(guess, (1 << 29) - high_product(half, guess)) << 2)
+    return np.minimum(guess << 1, _ONE), length + integer_bits - 32

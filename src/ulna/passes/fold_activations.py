@@ -1,0 +1,25 @@
+"""Move a clamp into the convolution or dense layer before it, where it is part of saturating the output."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ulna.graph import Graph, Node, Value, attributed_to
+from ulna.graph.rewrite import apply, rewrite
+from ulna.ops.elementwise import UNBOUNDED, Clamp
+from ulna.ops.linear import Linear
+
+
+def fold_activations(graph: Graph) -> Graph:
+    return rewrite(graph, _fold)
+
+
+def _fold(node: Node, uses: Mapping[Value, int]) -> Value | None:
+    if not isinstance(node.operator, Clamp):
+        return None
+    (x,) = node.operands
+    if not (x.producer and isinstance(layer := x.operator, Linear) and layer.bounds == UNBOUNDED and uses[x] == 1):
+        return None
+    with attributed_to(*x.producer.sources, *node.sources):
+        return apply(replace(layer, bounds=node.operator.bounds), *x.producer.inputs)
