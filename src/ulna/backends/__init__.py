@@ -1,0 +1,85 @@
+"""The backend interface, and finding a backend by name."""
+
+from __future__ import annotations
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from ulna.errors import Error
+from ulna.graph import Graph, Node
+from ulna.graph.dimensions import Sizes
+from ulna.records import Array, Record
+
+
+@dataclass(frozen=True)
+class Options:
+    """The choices made at load. Its `repr` is part of the cache's key."""
+
+    threads: int = field(default=1, repr=False)
+
+
+@dataclass(frozen=True)
+class Support:
+    """A backend's answer about a node: true, or false with a reason."""
+
+    reason: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.reason is None
+
+
+class Program(ABC):
+    """A compiled graph. It is immutable to its callers, and many threads may run it at once."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
+        """Inputs have the graph's types, any strides, and the extents that `sizes` gives its symbols.
+
+        The results are new C-contiguous arrays that share memory with nothing.
+        """
+
+    def save(self) -> Record | None:
+        """What `Backend.restore` needs, for the cache. With None, a later load compiles again."""
+        return None
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    @abstractmethod
+    def supports(self, node: Node) -> Support:
+        """Whether `compile` takes graphs with this node."""
+
+    @abstractmethod
+    def compile(self, graph: Graph) -> Program:
+        """Compile a stateless graph of supported nodes.
+
+        Symbolic sizes may be treated as numbers: after an `UndecidableError`, and for sizes that break
+        an assumption, the runtime asks again with a static graph.
+        """
+
+    def restore(self, saved: Record) -> Program:
+        raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        """What a saved program depends on besides its graph and the options: the device, the compiler."""
+        return ""
+
+
+_BUILT_IN = {
+    "cpu": ("ulna.backends.cpu", "CpuBackend"),
+    "reference": ("ulna.backends.reference", "ReferenceBackend"),
+}
+
+
+def create(name: str, options: Options) -> Backend:
+    if name not in _BUILT_IN:
+        raise Error(f"there is no backend {name!r}; the backends are {', '.join(_BUILT_IN)}")
+    module, class_name = _BUILT_IN[name]
+    return getattr(importlib.import_module(module), class_name)(options)

@@ -1,0 +1,33 @@
+"""The backend that runs each operator's NumPy meaning. It takes every operator, and defines the results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ulna.backends import Backend, Program, Support
+from ulna.graph import Graph, Node
+from ulna.graph.dimensions import Sizes
+from ulna.graph.evaluate import evaluate
+from ulna.graph.rewrite import specialize
+from ulna.records import Array
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+
+    def supports(self, node: Node) -> Support:
+        return Support()
+
+    def compile(self, graph: Graph) -> Program:
+        return ReferenceProgram(graph)
+
+
+class ReferenceProgram(Program):
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def run(self, inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
+        graph = specialize(self.graph, sizes) if sizes else self.graph
+        return [np.array(array, order="C") for array in evaluate(graph, inputs)]

@@ -1,0 +1,120 @@
+"""The primitives. Each computes one element of its output view at each position, and ends in an expression."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, TypeAlias
+
+from ulna.graph import Dimension, Shape, Source
+from ulna.lowering.expression import Expression, rebuild, walk
+from ulna.lowering.quantized import Requantization
+from ulna.lowering.views import View
+from ulna.ops.windows import Window
+from ulna.records import Array
+
+Combiner: TypeAlias = Literal["add", "multiply", "minimum", "maximum"]
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    """A primitive never reads the elements that it writes, so its positions may run in any order, or twice."""
+
+    output: View
+    expression: Expression
+    """The stored element, from the primitive's own "result" and loads of the output's shape."""
+
+    def reads(self) -> list[View]:
+        views = []
+        for name, member in self._members():
+            if isinstance(member, Expression):
+                views += [node.detail.view for node in walk(member) if node.function == "load"]
+            elif name != "output":
+                views.append(member)
+        return views
+
+    def _members(self) -> Iterator[tuple[str, Any]]:
+        members = ((field.name, getattr(self, field.name)) for field in fields(self))
+        return ((name, member) for name, member in members if isinstance(member, View | Expression))
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Primitive):
+    """The expression alone. Copies, transposes, fills, gathers, tables and resizing are all maps."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Primitive):
+    """The result combines `operand` over trailing axes: it is iterated over [*output.shape, *extents].
+
+    The order is unspecified. A maximum or minimum of floats is NaN if any operand is.
+    """
+
+    operand: Expression
+    extents: Shape
+    combiner: Combiner
+
+
+@dataclass(frozen=True, eq=False)
+class Contraction(Primitive):
+    """Constant weights slid over an input of [batch, height, width, channels].
+
+    Floats are float32. Integer sums are int32: the input less `zero_point`, by weights of at most 9 bits
+    whose own zero point is already removed. The result is the sum with the bias, after `requantization`
+    if there is one. Padding adds nothing to a sum.
+    """
+
+    input: View
+    weights: Array
+    """[output channels, kernel height, kernel width, depth], in float32 or int16."""
+    bias: Array
+    """[output channels], in float32 or int32."""
+    window: Window
+    zero_point: int = 0
+    requantization: Requantization | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution(Contraction):
+    """Each output channel sums over all input channels. A dense layer is one with a 1x1 kernel."""
+
+
+@dataclass(frozen=True, eq=False)
+class Depthwise(Contraction):
+    """Each output channel sums over the input channel of the same index; the weights' depth is 1."""
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A primitive with the layers of the model that it does work for."""
+
+    primitive: Primitive
+    sources: tuple[Source, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    """The body, `count` times. Its views' offsets and its "size" leaves may use the symbol `index`."""
+
+    index: str
+    count: Dimension
+    body: Sequence[Task | Repeat]
+
+
+Routine: TypeAlias = list[Task | Repeat]
+
+
+def tasks(routine: Sequence[Task | Repeat]) -> Iterator[Task]:
+    for item in routine:
+        yield from tasks(item.body) if isinstance(item, Repeat) else [item]
+
+
+def with_views(expression: Expression, change: Callable[[View], View]) -> Expression:
+    """The expression, with another view in each load."""
+
+    def changed(node: Expression) -> Expression:
+        if node.function != "load":
+            return node
+        return replace(node, detail=replace(node.detail, view=change(node.detail.view)))
+
+    return rebuild(expression, changed)

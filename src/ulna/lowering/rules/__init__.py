@@ -1,0 +1,7 @@
+"""How each operator becomes primitives, in one module for each family of `ulna.ops`."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,0 +1,132 @@
+"""`ulna.load`: from a file, bytes or a graph to a model, through the cache."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from ulna import backends as backend_registry
+from ulna import cache, formats, system
+from ulna.backends import Backend, Options
+from ulna.errors import Error, InputError, ModelError
+from ulna.formats import Shapes
+from ulna.graph import Graph, Symbolic
+from ulna.graph.rewrite import specialize
+from ulna.runtime import stages  # noqa: F401  The cache's entries hold its records.
+from ulna.runtime.model import CompiledModel, Model, describe
+
+log = logging.getLogger("ulna")
+
+
+def load(
+    source: str | os.PathLike[str] | bytes | Graph,
+    *,
+    backends: Sequence[str] = ("cpu", "reference"),
+    threads: int | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    signature: str | None = None,
+) -> Model:
+    """Load a model and compile it. The format is found from the content.
+
+    Args:
+        source: A path, the bytes of a file, or a graph.
+        backends: An order of preference. Each layer goes to the first backend that takes it; if none does,
+            `UnsupportedError` lists every such layer. So `["cpu"]` means no fallback.
+        threads: By default, as many as the cores that this process may use.
+        shapes: Shapes for inputs, by name, where the model allows others than its own.
+        signature: Which of the file's signatures to load.
+    """
+    chosen = create_backends(backends, Options(threads=_thread_count(threads)))
+    shapes = _checked_shapes(shapes or {})
+    if isinstance(source, Graph):
+        compiled = compile_model(fix_shapes(source, shapes), chosen)
+    else:
+        data, path = read_source(source)
+        settings = [(backend.name, backend.options, backend.fingerprint()) for backend in chosen]
+        key = cache.key(data, repr((settings, shapes, signature)))
+        if not (compiled := cache.fetch(key)):
+            compiled = compile_model(import_graph(data, path, shapes, signature), chosen)
+            cache.store(key, compiled)
+    for entry in compiled.pipeline.placement:
+        if entry.declined:
+            reasons = "; ".join(f"{name}: {reason}" for name, reason in entry.declined)
+            log.info("%s %r falls back to %s (%s)", entry.operator, entry.layer, entry.backend, reasons)
+    return Model(compiled, chosen)
+
+
+def create_backends(names: Sequence[str], options: Options) -> list[Backend]:
+    if isinstance(names, str) or not isinstance(names, Iterable) or not names:
+        raise Error(f'backends must be a list of names, such as ["cpu", "reference"], not {names!r}')
+    return [backend_registry.create(name, options) for name in dict.fromkeys(names)]
+
+
+def read_source(source: Any) -> tuple[memoryview, Path | None]:
+    """A model's bytes, and its path if it is a file."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return memoryview(bytes(source)), None
+    if not isinstance(source, str | os.PathLike):
+        raise Error(f"a model is loaded from a path, bytes or a Graph, not from {type(source).__name__}")
+    try:
+        return system.map_file(source), Path(source)
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {os.fspath(source)}: {getattr(error, 'strerror', error)}") from error
+
+
+def import_graph(data: memoryview, path: Path | None, shapes: Shapes, signature: str | None) -> Graph:
+    # The graph's constants share memory with what it was read from. A copy keeps them whole if the file
+    # is overwritten while the model is in use.
+    data = data if isinstance(data.obj, bytes) else memoryview(bytes(data))
+    importer = formats.importer(formats.identify(data))
+    return fix_shapes(importer.read(data, shapes=shapes, signature=signature, folder=path and path.parent), shapes)
+
+
+def fix_shapes(graph: Graph, shapes: Shapes) -> Graph:
+    """Give the symbols in the named inputs their values."""
+    inputs = {value.name: value for value in graph.inputs}
+    sizes: dict[str, int] = {}
+    for name, shape in shapes.items():
+        if name not in inputs:
+            raise InputError(f"there is no input {name!r} to give a shape; the inputs are {list(inputs)}")
+        own = inputs[name].shape
+        fixed = [
+            sizes.setdefault(str(extent), size) if isinstance(extent, Symbolic) else extent
+            for extent, size in zip(own, shape, strict=False)
+        ]
+        if len(own) != len(shape) or fixed != list(shape):
+            raise InputError(f"the input {name!r} of shape {list(own)} cannot take the shape {list(shape)}")
+    return specialize(graph, sizes) if sizes else graph
+
+
+def compile_model(graph: Graph, backends: Sequence[Backend]) -> CompiledModel:
+    from ulna.runtime.compiling import compile_graph
+
+    names = [value.name for value in graph.inputs]
+    if len(set(names)) < len(names):
+        raise ModelError(f"the model's inputs do not have distinct names: {names}")
+    return CompiledModel(
+        tuple(describe(value.name, value.type) for value in graph.inputs),
+        tuple(describe(name, value.type) for name, value in zip(graph.output_names, graph.outputs, strict=True)),
+        tuple(state.initial for state in graph.states),
+        compile_graph(graph, backends),
+    )
+
+
+def _thread_count(threads: int | None) -> int:
+    if threads is None:
+        return system.usable_cores()
+    if not isinstance(threads, Integral) or threads < 1:
+        raise Error(f"threads must be a positive integer, not {threads!r}")
+    return int(threads)
+
+
+def _checked_shapes(shapes: Any) -> dict[str, tuple[int, ...]]:
+    if not isinstance(shapes, Mapping) or not all(
+        isinstance(shape, Iterable) and all(isinstance(size, Integral) and int(size) >= 0 for size in shape)
+        for shape in shapes.values()
+    ):
+        raise InputError(f"shapes must map input names to lists of sizes, not {shapes!r}")
+    return {name: tuple(map(int, shape)) for name, shape in shapes.items()}

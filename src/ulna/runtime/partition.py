@@ -1,0 +1,134 @@
+"""Choosing a backend for each node, and grouping the nodes into as few partitions as their order allows."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ulna.backends import Backend
+from ulna.errors import UnsupportedError
+from ulna.graph import Graph, Node, Source, Symbolic, Value
+from ulna.ops.control import ControlFlow, Deferred, Opaque
+from ulna.runtime.pipeline import Placement
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A node's backend, or None if all declined."""
+
+    backend: Backend | None
+    declined: tuple[tuple[str, str], ...] = ()
+
+
+def is_steered_by_runtime(node: Node) -> bool:
+    """Such a node computes nothing itself. Its subgraphs, or its late layers, are placed in their turn."""
+    return isinstance(node.operator, ControlFlow | Deferred)
+
+
+def assign(node: Node, backends: Sequence[Backend]) -> Assignment:
+    if is_steered_by_runtime(node):
+        return Assignment(backends[0])
+    if isinstance(node.operator, Opaque):
+        return Assignment(None, tuple((backend.name, node.operator.reason) for backend in backends))
+    declined: list[tuple[str, str]] = []
+    for backend in backends:
+        if support := backend.supports(node):
+            return Assignment(backend, tuple(declined))
+        declined.append((backend.name, str(support.reason)))
+    return Assignment(None, tuple(declined))
+
+
+def sources(node: Node) -> Sequence[Source]:
+    return node.sources or [Source(node.outputs[0].name, node.operator.name)]
+
+
+def require_supported(assignments: dict[Node, Assignment]) -> None:
+    """Raise one error that lists every layer without a backend."""
+    lines: dict[str, None] = {}
+    for node, assignment in assignments.items():
+        if not assignment.backend:
+            names_by_reason = defaultdict(list)
+            for name, reason in assignment.declined:
+                names_by_reason[reason].append(name)
+            reasons = "; ".join(f"{', '.join(names)}: {reason}" for reason, names in names_by_reason.items())
+            lines[f"  {', '.join(map(str, sources(node)))} ({reasons})"] = None
+    if lines:
+        raise UnsupportedError("\n".join([f"{len(lines)} layer(s) cannot run on the chosen backends:", *lines]))
+
+
+def placement(nodes: Sequence[Node], assignments: dict[Node, Assignment]) -> list[Placement]:
+    """One entry for each layer of the model, or several for a layer that is split between backends."""
+    entries = {
+        (source, backend.name): Placement(source.name, source.operator, backend.name, assignments[node].declined)
+        for node in nodes
+        for source in sources(node)
+        if (backend := assignments[node].backend)
+    }
+    return list(entries.values())
+
+
+def symbols_of(values: Sequence[Value]) -> set[str]:
+    extents = [extent for value in values for extent in value.shape if isinstance(extent, Symbolic)]
+    return set().union(*(extent.symbols for extent in extents))
+
+
+def measured_symbols(graph: Graph, given: set[str]) -> dict[Node, set[str]]:
+    """The sizes that depend on data, under the node that first has each as an extent of its output.
+
+    `given` are the symbols that an enclosing graph has values for.
+    """
+    seen, measured = given | symbols_of(graph.arguments), {}
+    for node in graph.nodes:
+        if new := symbols_of(node.outputs) - seen:
+            measured[node] = new
+            seen |= new
+    return measured
+
+
+def partition(
+    graph: Graph, assignments: dict[Node, Assignment], measured: dict[Node, set[str]]
+) -> Iterator[list[Node]]:
+    """Groups of nodes for one backend each, in an order in which they can run.
+
+    A node that needs a size which depends on data starts after the partition that measures it.
+    """
+    measured_by = {name: node for node, names in measured.items() for name in names}
+    followers: dict[Node, list[Node]] = defaultdict(list)
+    awaited: dict[Node, int] = {}
+    for node in graph.nodes:
+        needs = {value.producer for value in node.operands}
+        needs |= {measured_by.get(name) for name in node.symbols} if measured_by else set()
+        earlier = [other for other in needs if other and other is not node]
+        awaited[node] = len(earlier)
+        for other in earlier:
+            followers[other].append(node)
+
+    ready: dict[Backend | Node | None, list[tuple[int, Node]]] = defaultdict(list)
+
+    def offer(node: Node) -> None:
+        queue = ready[node if is_steered_by_runtime(node) else assignments[node].backend]
+        heapq.heappush(queue, (node.serial_number, node))
+
+    def finish(node: Node) -> None:
+        for follower in followers[node]:
+            awaited[follower] -= 1
+            if not awaited[follower]:
+                offer(follower)
+
+    for node in graph.nodes:
+        if not awaited[node]:
+            offer(node)
+    while ready:
+        owner = min(ready, key=lambda owner: ready[owner][0][0])
+        group = []
+        while ready[owner]:
+            group.append(node := heapq.heappop(ready[owner])[1])
+            if node not in measured:
+                finish(node)
+        del ready[owner]
+        for node in group:
+            if node in measured:
+                finish(node)
+        yield group
