@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
+from ulna.errors import InputError
 from ulna.graph import Element, Operator, Tensor, TensorType, require
 from ulna.graph.dimensions import broadcast
 from ulna.graph.types import code_range, is_float
@@ -19,9 +21,29 @@ Bounds: TypeAlias = tuple[float, float]
 UNBOUNDED: Bounds = (-math.inf, math.inf)
 
 
+class QuantizedMethod(Choice):
+    """How an operator computes on quantized tensors."""
+
+    FIXED_POINT = enum.auto()
+    """LiteRT's reference kernel. Where it has none for the function and types, `REAL`."""
+    REAL = enum.auto()
+    """Dequantize, compute in float32, and quantize with ties away from zero, as Arm NN does."""
+    REAL_EVEN = enum.auto()
+    """The same with ties to even, as ONNX does."""
+
+    @property
+    def ties_to_even(self) -> bool:
+        return self is QuantizedMethod.REAL_EVEN
+
+
+def is_real(element: Element) -> bool:
+    """Whether a type stands for real numbers: a float or a quantized integer."""
+    return is_float(element.dtype) or bool(element.quantization)
+
+
 def stored_bounds(element: Element, bounds: Bounds) -> tuple[float, float]:
     """Real bounds as the values that a tensor of this type would store for them."""
-    if is_float(element.dtype) or element.quantization:
+    if is_real(element):
         low, high = element.encode(bounds).tolist()
         return low, high
     lowest, highest = code_range(element.dtype)
@@ -61,44 +83,127 @@ class Arithmetic(Choice):
     ADD = enum.auto()
     SUBTRACT = enum.auto()
     MULTIPLY = enum.auto()
+    DIVIDE = enum.auto()
+    """Integers truncate toward zero."""
+    FLOOR_DIVIDE = enum.auto()
+    MODULO = enum.auto()
+    """With the sign of the divisor, as Python's `%`."""
+    REMAINDER = enum.auto()
+    """With the sign of the dividend, as C's `fmod`."""
+    POWER = enum.auto()
+    """An integer to a negative power truncates toward zero."""
+    MINIMUM = enum.auto()
+    MAXIMUM = enum.auto()
+    SQUARED_DIFFERENCE = enum.auto()
+    ATAN2 = enum.auto()
+    PRELU = enum.auto()
+    """The left input, times the right one where it is negative."""
+    AND = enum.auto()
+    """Bitwise on integers and logical on bool, as are `OR` and `XOR`."""
+    OR = enum.auto()
+    XOR = enum.auto()
+    SHIFT_LEFT = enum.auto()
+    """A negative count is none, and a count beyond the width shifts every bit out."""
+    SHIFT_RIGHT = enum.auto()
+    """Likewise. Signed types keep their sign."""
 
 
-_FUNCTIONS = {Arithmetic.ADD: np.add, Arithmetic.SUBTRACT: np.subtract, Arithmetic.MULTIPLY: np.multiply}
+DIVISIONS = (Arithmetic.DIVIDE, Arithmetic.FLOOR_DIVIDE, Arithmetic.MODULO, Arithmetic.REMAINDER)
+DIVISION_BY_ZERO = "an integer is divided by zero"
+_LOGICAL = (Arithmetic.AND, Arithmetic.OR, Arithmetic.XOR)
+_SHIFTS = (Arithmetic.SHIFT_LEFT, Arithmetic.SHIFT_RIGHT)
+
+
+def _divide(a: Array, b: Array) -> Array:
+    return a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b
+
+
+def _floor_divide(a: Array, b: Array) -> Array:
+    return np.floor(a.astype(np.float64) / b) if is_float(a.dtype) else a // b
+
+
+def _power(base: Array, exponent: Array) -> Array:
+    if base.dtype.kind != "i":
+        return base**exponent
+    powers = base ** np.where(exponent < 0, exponent & 1, exponent)
+    return np.where((exponent < 0) & (np.abs(base) != 1), 0, powers)
+
+
+_FUNCTIONS: dict[Arithmetic, Callable[[Array, Array], Array]] = {
+    Arithmetic.ADD: np.add,
+    Arithmetic.SUBTRACT: np.subtract,
+    Arithmetic.MULTIPLY: np.multiply,
+    Arithmetic.DIVIDE: _divide,
+    Arithmetic.FLOOR_DIVIDE: _floor_divide,
+    Arithmetic.MODULO: np.mod,
+    Arithmetic.REMAINDER: np.fmod,
+    Arithmetic.POWER: _power,
+    Arithmetic.MINIMUM: np.minimum,
+    Arithmetic.MAXIMUM: np.maximum,
+    Arithmetic.SQUARED_DIFFERENCE: lambda a, b: np.square(a - b),
+    Arithmetic.ATAN2: np.arctan2,
+    Arithmetic.PRELU: lambda a, b: np.where(a < 0, a * b, a),
+    Arithmetic.AND: np.bitwise_and,
+    Arithmetic.OR: np.bitwise_or,
+    Arithmetic.XOR: np.bitwise_xor,
+    Arithmetic.SHIFT_LEFT: lambda a, b: a << np.maximum(b, 0),
+    Arithmetic.SHIFT_RIGHT: lambda a, b: a >> np.maximum(b, 0),
+}
 
 
 @dataclass(frozen=True)
 class Binary(Operator):
-    """Arithmetic with broadcasting. Plain integers wrap; quantized ones follow LiteRT's fixed-point rules."""
+    """Arithmetic with broadcasting. Plain integers wrap, and dividing one by zero is an `InputError`.
+
+    The inputs have one type, except that any quantized types may meet.
+    """
 
     function: Arithmetic
     result: Element | None = None
     """The output's quantization, if it is not the first input's."""
+    method: QuantizedMethod = QuantizedMethod.FIXED_POINT
 
     def infer(self, left: TensorType, right: TensorType) -> TensorType:
         result = self.result or left.element
+        elements = (left.element, right.element, result)
         require(
-            left.dtype == right.dtype == result.dtype
-            and bool(left.quantization) == bool(right.quantization) == bool(result.quantization),
+            all(element.quantization for element in elements) or left.element == right.element == result,
             f"cannot combine {left.element} and {right.element} into {result}",
         )
-        require(left.dtype != bool and (left.dtype.itemsize <= 2 or not left.quantization), f"cannot take {left}")
+        integers = left.dtype.kind in "iu" and not left.quantization
+        if self.function in _LOGICAL + _SHIFTS:
+            fits = integers or (left.dtype == bool and self.function in _LOGICAL)
+        else:
+            fits = is_real(left.element) or (integers and self.function is not Arithmetic.ATAN2)
+        require(fits, f"{self.function!r} is not defined for {left.element}")
         require_one_scale(left, right, result)
         return result.of_shape(broadcast(left.shape, right.shape))
 
     def evaluate(self, left: Tensor, right: Tensor) -> Array:
-        result, function = self.result or left.element, _FUNCTIONS[self.function]
-        if not result.quantization:
-            return result.encode(function(left.real(), right.real()))
+        result = self.result or left.element
+        if self.is_fixed_point(left.element, right.element):
+            return result.saturate(self._steps(left, right) + result.zero_point)
+        a, b = left.real(), right.real()
+        if self.function in DIVISIONS and not is_real(result) and a.size and not b.all():
+            raise InputError(DIVISION_BY_ZERO)
+        return result.encode(_FUNCTIONS[self.function](a, b), ties_to_even=self.method.ties_to_even)
+
+    def is_fixed_point(self, left: Element, right: Element) -> bool:
+        """Whether a fixed-point rule is both asked for and defined. Otherwise real values are combined."""
+        result = self.result or left
+        if self.method is not QuantizedMethod.FIXED_POINT or not result.quantization:
+            return False
+        if not left.dtype == right.dtype == result.dtype or left.dtype not in (np.int8, np.uint8, np.int16):
+            return False
+        return self.function in (Arithmetic.ADD, Arithmetic.SUBTRACT, Arithmetic.MULTIPLY)
+
+    def _steps(self, left: Tensor, right: Tensor) -> Array:
+        a, b = left.centered(), right.centered()
         if self.function is Arithmetic.MULTIPLY:
-            steps = rescale(left.centered() * right.centered(), self.product_ratio(left.element, right.element))
-        else:
-            headroom, left_ratio, right_ratio, sum_ratio = self.sum_ratios(left.element, right.element)
-            terms = (
-                rescale(left.centered() << headroom, left_ratio),
-                rescale(right.centered() << headroom, right_ratio),
-            )
-            steps = rescale(function(*terms), sum_ratio)
-        return result.saturate(steps + result.zero_point)
+            return rescale(a * b, self.product_ratio(left.element, right.element))
+        headroom, left_ratio, right_ratio, sum_ratio = self.sum_ratios(left.element, right.element)
+        terms = rescale(a << headroom, left_ratio), rescale(b << headroom, right_ratio)
+        return rescale(_FUNCTIONS[self.function](*terms), sum_ratio)
 
     def product_ratio(self, left: Element, right: Element) -> float:
         """The factor from a product of codes to output steps."""
@@ -118,7 +223,10 @@ class Binary(Operator):
 
 @dataclass(frozen=True)
 class Convert(Operator):
-    """The same real numbers in another type: quantize, dequantize, requantize, or change a float's width."""
+    """The same real numbers in another type: quantize, dequantize, requantize, or change a float's width.
+
+    Requantizing is LiteRT's fixed-point rule. To requantize real values, convert through float32.
+    """
 
     result: Element
     ties_to_even: bool = False
@@ -126,7 +234,7 @@ class Convert(Operator):
 
     def infer(self, x: TensorType) -> TensorType:
         require(
-            all(is_float(element.dtype) or element.quantization for element in (x.element, self.result)),
+            is_real(x.element) and is_real(self.result),
             f"cannot convert {x.element} to {self.result}: an integer type has no quantization",
         )
         if x.quantization and self.result.quantization:
