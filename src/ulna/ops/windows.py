@@ -72,13 +72,22 @@ class Window(Record):
             (extent - span) // stride + 1 for extent, span, stride in zip(padded, self.spans, self.strides, strict=True)
         )
 
+    def covered_space(self, counts: Shape) -> Shape:
+        """The padded space that so many windows reach over."""
+        require(len(counts) == len(self.size), f"the input must have {len(self.size)} spatial axes")
+        return tuple((n - 1) * stride + span for n, span, stride in zip(counts, self.spans, self.strides, strict=True))
+
     def taps(self, array: Array, fill: ArrayLike) -> Iterator[tuple[tuple[int, ...], Array]]:
         """Each position in the kernel, with the input element that it meets at every output position."""
         space = self.output_space(array.shape[1:-1])
         if self.is_padded:
             widths = [(0, 0), *((int(before), int(after)) for before, after in self.padding), (0, 0)]
             array = np.pad(array, widths, constant_values=fill)
+        for tap, positions in self.positions(space):
+            yield tap, array[:, *positions]
+
+    def positions(self, counts: Shape) -> Iterator[tuple[tuple[int, ...], list[slice]]]:
+        """Each position in the kernel, with where in the padded space it lies in each of `counts` windows."""
         for tap in itertools.product(*map(range, self.size)):
-            steps = zip(tap, self.dilations, self.strides, space, strict=True)
-            slices = [slice(at * gap, at * gap + (count - 1) * stride + 1, stride) for at, gap, stride, count in steps]
-            yield tap, array[:, *slices]
+            steps = zip(tap, self.dilations, self.strides, counts, strict=True)
+            yield tap, [slice(at * gap, at * gap + (n - 1) * stride + 1, stride) for at, gap, stride, n in steps]

@@ -44,6 +44,8 @@ def _weights(node: Node) -> Array:
     """As the primitives take them: float32, or int16 less their zero point."""
     x, weights = node.operands[:2]
     decline_unless(all(value.data is not None for value in node.operands[1:]), "the weights or bias are not constant")
+    decline_unless(not any(node.inputs[3:]), "zero points must be part of the types")
+    decline_unless(is_float(x.dtype) == is_float(weights.dtype), "the weights are of another kind than the input")
     decline_unless(weights.type.size, "the weights are empty")
     if is_float(x.dtype):
         decline_unless(x.dtype != np.float64, "there is no float64 kernel")
