@@ -6,6 +6,7 @@ The names exported here are the public surface. Every submodule is private unles
 from ulna.errors import Error, InputError, ModelError, UnsupportedError
 from ulna.graph import Graph, Quantization
 from ulna.runtime import Model, Placement, TensorSpec, load
+from ulna.runtime.saving import save
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,4 +20,5 @@ __all__ = [
     "TensorSpec",
     "UnsupportedError",
     "load",
+    "save",
 ]

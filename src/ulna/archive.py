@@ -21,14 +21,17 @@ from ulna.records import Array, as_dtype
 
 ALIGNMENT = 64
 _LENGTH_BYTES = 8
-_TYPE_NAMES = {"bool": "BOOL", "bfloat16": "BF16", "complex64": "C64"} | {
+TYPE_NAMES = {"bool": "BOOL", "bfloat16": "BF16", "complex64": "C64"} | {
     f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)
 }
-_DTYPE_NAMES = {stored: name for name, stored in _TYPE_NAMES.items()}
+_DTYPE_NAMES = {stored: name for name, stored in TYPE_NAMES.items()}
 
 
-def write(path: Path, document: Any, arrays: Sequence[Array], mode: int = 0o666) -> None:
-    """Replace the file at path atomically: a reader sees the old file or the whole new one."""
+def write(path: Path, document: Any, arrays: Sequence[Array], mode: int = 0o666, *, durable: bool = False) -> None:
+    """Replace the file at path atomically: a reader sees the old file or the whole new one.
+
+    With `durable` that holds across a loss of power too, at the cost of waiting for the disk.
+    """
     table: dict[str, Any] = {}
     chunks: list[Array] = []
     end = 0
@@ -38,7 +41,7 @@ def write(path: Path, document: Any, arrays: Sequence[Array], mode: int = 0o666)
         for name, member in (*padding, (str(index), array)):
             span = [end, end := end + member.nbytes]
             table[name] = {
-                "dtype": _TYPE_NAMES[member.dtype.name],
+                "dtype": TYPE_NAMES[member.dtype.name],
                 "shape": member.shape,
                 "data_offsets": span,
             }
@@ -48,10 +51,13 @@ def write(path: Path, document: Any, arrays: Sequence[Array], mode: int = 0o666)
     header = json.dumps({"__metadata__": metadata} | table, separators=(",", ":")).encode()
     header += b" " * (-(_LENGTH_BYTES + len(header)) % ALIGNMENT)
 
-    scratch = path.with_name(f".{path.name}.{os.urandom(6).hex()}.partial")
+    scratch = path.with_name(f".{path.name[:48]}.{os.urandom(6).hex()}.partial")
     try:
         with open(scratch, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.writelines([len(header).to_bytes(_LENGTH_BYTES, "little"), header, *(c.data for c in chunks)])
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
@@ -75,9 +81,10 @@ def read(data: memoryview) -> tuple[Any, list[Array]]:
             if name.isdigit():
                 dtype, shape = as_dtype(_DTYPE_NAMES[entry["dtype"]]), entry["shape"]
                 first = entry["data_offsets"][0]
-                arrays.append(body[first : first + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape))
+                array = body[first : first + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
+                arrays.append(np.require(array, requirements="A"))
         return json.loads(metadata["ulna"]), arrays
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise ModelError(f"the file is damaged or cut short: {error}") from error
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol, cast
 
+from ulna import archive
 from ulna.errors import ModelError
 from ulna.graph import Graph, Value
 
@@ -27,11 +29,50 @@ class Importer(Protocol):
         """The outputs of layers that this importer put off, now that their inputs are known."""
 
 
+_MISTAKES = {
+    rb"\Z": "the file is empty",
+    rb"version https://git-lfs": "this is a Git LFS pointer, not the model that it stands for: run `git lfs pull`",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|!--)": (
+        "this is an HTML page, not a model: the download saved a web page, so look there for a link to the raw file"
+    ),
+    rb"PK(\x03\x04|\x05\x06)": "this is a zip archive, not a model: unpack it, or export it to TFLite or ONNX",
+    rb"\x1f\x8b\x08": "this is gzip data, not a model: decompress it first",
+    rb"\x89HDF": "this is an HDF5 file: export the Keras model to TFLite or ONNX",
+}
+"""What people pass in place of a model, by how it begins."""
+
+# A protocol buffer has no signature, but writers go by field number: the IR version, else the producer or the graph.
+_ONNX = rb"\x08[^\x00]|\x12|\x3a"
+_SHORTEST_MODEL = 32
+
+
 def identify(data: memoryview) -> str:
     """The name of the package that reads this content."""
-    if bytes(data[4:8]) == b"TFL3":
+    head = bytes(data[:512])
+    if head[4:8] == b"TFL3":
         return "tflite"
-    raise ModelError("this is not a model in a format that Ulna reads")
+    if archive.is_archive(data):
+        return "ulna"
+    for pattern, message in _MISTAKES.items():
+        if re.match(pattern, head):
+            raise ModelError(message)
+    if head[4:8] == b"ARMN" or _has_armnn_root(data):
+        return "armnn"
+    if re.match(_ONNX, head) and head[2:4] != b"\0\0":
+        return "onnx"
+    if len(data) < _SHORTEST_MODEL:
+        raise ModelError(f"{len(data)} bytes are too few for a model: the file may have been cut short")
+    raise ModelError("this is not a TFLite, ONNX, Arm NN or Ulna model, or its first bytes are damaged")
+
+
+def _has_armnn_root(data: memoryview) -> bool:
+    """Arm NN omits its file identifier, so look for a flatbuffer whose root has three or four fields."""
+    root = int.from_bytes(data[:4], "little")
+    if root not in range(4, 64, 4) or len(data) < root + 4 or bytes(data[4:8]).isalnum():
+        return False
+    fields = root - int.from_bytes(data[root : root + 4], "little", signed=True)
+    # The list of fields may be shared with a table far on in the file, which a cut-off download lacks.
+    return fields + 2 > len(data) or int.from_bytes(data[fields : fields + 2], "little") in (10, 12)
 
 
 def importer(format: str) -> Importer:

@@ -41,7 +41,7 @@ def load(
         signature: Which of the file's signatures to load.
     """
     chosen = create_backends(backends, Options(threads=_thread_count(threads)))
-    shapes = _checked_shapes(shapes or {})
+    shapes = checked_shapes(shapes or {})
     if isinstance(source, Graph):
         compiled = compile_model(fix_shapes(source, shapes), chosen)
     else:
@@ -78,8 +78,9 @@ def read_source(source: Any) -> tuple[memoryview, Path | None]:
 
 def import_graph(data: memoryview, path: Path | None, shapes: Shapes, signature: str | None) -> Graph:
     # The graph's constants share memory with what it was read from. A copy keeps them whole if the file
-    # is overwritten while the model is in use.
-    data = data if isinstance(data.obj, bytes) else memoryview(bytes(data))
+    # is overwritten while the model is in use, which cannot happen to one that nobody may write.
+    if not isinstance(data.obj, bytes) and not (path and not path.stat().st_mode & 0o222):
+        data = memoryview(bytes(data))
     importer = formats.importer(formats.identify(data))
     return fix_shapes(importer.read(data, shapes=shapes, signature=signature, folder=path and path.parent), shapes)
 
@@ -123,7 +124,7 @@ def _thread_count(threads: int | None) -> int:
     return int(threads)
 
 
-def _checked_shapes(shapes: Any) -> dict[str, tuple[int, ...]]:
+def checked_shapes(shapes: Any) -> dict[str, tuple[int, ...]]:
     if not isinstance(shapes, Mapping) or not all(
         isinstance(shape, Iterable) and all(isinstance(size, Integral) and int(size) >= 0 for size in shape)
         for shape in shapes.values()

@@ -1,0 +1,54 @@
+"""`ulna.save`: from a file, bytes or a graph to Ulna's own file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ulna import formats
+from ulna.errors import Error
+from ulna.graph import Graph
+from ulna.runtime.loading import checked_shapes, fix_shapes, import_graph, read_source
+
+
+def save(
+    source: str | os.PathLike[str] | bytes | Graph,
+    path: str | os.PathLike[str],
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    signature: str | None = None,
+) -> None:
+    """Write a model as a .ulna file, which every later Ulna opens. A failure leaves what was at `path` as it was.
+
+    Args:
+        source: What `load` takes: a path, the bytes of a file, or a graph.
+        path: Where to write.
+        shapes: Shapes for inputs, by name, to fix in the file.
+        signature: Which of the source's signatures to save.
+    """
+    from ulna.formats import ulna as own_format
+    from ulna.formats.ulna.schema import Original
+
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"a model is saved to a path, not to {type(path).__name__}")
+    shapes = checked_shapes(shapes or {})
+    original = precious = None
+    if isinstance(source, Graph):
+        graph = fix_shapes(source, shapes)
+    else:
+        data, source_path = read_source(source)
+        graph = import_graph(data, source_path, shapes, signature)
+        if formats.identify(data) != "ulna":
+            original, precious = Original(bytes(data), tuple(shapes.items()), signature), source_path
+        elif inner := own_format.original_in(data):
+            original = Original(inner.data, tuple((dict(inner.shapes) | shapes).items()), inner.signature)
+    try:
+        target = Path(os.path.realpath(path))
+        if target.exists() and not target.is_file():
+            raise Error(f"cannot write {os.fspath(path)}: it is not a regular file")
+        if target.exists() and precious and target.samefile(precious):
+            raise Error(f"cannot write {os.fspath(path)}: it is the model being converted")
+        own_format.write(target, graph, original)
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot write {os.fspath(path)}: {getattr(error, 'strerror', error)}") from error
