@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulna.graph import Element, Operator, Tensor, TensorType, require
-from ulna.graph.types import code_range, is_float
-from ulna.ops.elementwise import require_one_scale
+from ulna.graph.types import code_range
+from ulna.ops.reduction import checked_result, is_real, require_axes
 from ulna.ops.rounding import fixed_point, high_product, rounding_shift
 from ulna.records import Array
 
@@ -19,55 +19,80 @@ _ONE = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class Softmax(Operator):
+class _Exponential(Operator):
+    """What Softmax and LogSoftmax share."""
+
+    axis: int
+    beta: float = 1.0
+    result: Element | None = None
+    """The output's type, if it is not the input's."""
+    on_real_values: bool = False
+    """Whether quantized codes are decoded and the result encoded, instead of LiteRT's integer arithmetic."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        require_axes(x, [self.axis])
+        require(math.isfinite(self.beta), "beta must be finite")
+        require(is_real(x), f"{x} holds no real numbers")
+        return checked_result(x, self.result).of_shape(x.shape)
+
+    def logits(self, x: Element) -> Array:
+        """In Q5.26, for an 8-bit element that is 0 to 255 steps below its row's largest; out of range if negligible."""
+        multiplier, exponent = map(int, fixed_point(min(self.beta * x.scale * 2**26, _ONE) / 2))
+        distances = np.arange(256) << (exponent + 1)
+        return np.where(distances <= 31 << 26, high_product(-np.minimum(distances, _ONE), multiplier), -(2**31))
+
+    def exponentials(self, x: Element) -> Array:
+        """Of the `logits`, in Q0.31."""
+        logits = self.logits(x)
+        return np.where(logits > -(2**31), _exp_of_negative(logits), 0)
+
+    def _takes_bytes(self, x: Element) -> bool:
+        return x.dtype.itemsize == 1 and self.beta * x.scale * 2**26 > 1 and not self.on_real_values
+
+    def _distances(self, x: Tensor) -> Array:
+        codes = x.array.astype(np.int64)
+        return np.asarray(codes.max(self.axis, keepdims=True) - codes)
+
+    def _real_logits(self, x: Tensor) -> Array:
+        logits = x.real() * np.float32(self.beta)
+        return np.asarray(logits - logits.max(self.axis, keepdims=True, initial=-np.inf))
+
+
+@dataclass(frozen=True)
+class Softmax(_Exponential):
     """exp(beta * x), normalized along an axis.
 
     8-bit codes go through LiteRT's fixed-point routine, whose output spans [0, 1) with the whole range of
     its type. Where LiteRT's 32-bit sum would overflow, on rows of 4,096 or more, it is kept exact instead.
     """
 
-    axis: int
-    beta: float = 1.0
-    result: Element | None = None
-    """The output's type, if it is not the input's."""
-
-    def infer(self, x: TensorType) -> TensorType:
-        result = self.result or x.element
-        require(0 <= self.axis < x.rank, f"{x} has no axis {self.axis}")
-        require(math.isfinite(self.beta), "beta must be finite")
-        require(all(is_float(t.dtype) or t.quantization for t in (x, result)), f"cannot turn {x} into {result}")
-        require_one_scale(x, result)
-        return result.of_shape(x.shape)
-
     def is_fixed_point(self, x: Element) -> bool:
-        """Whether the types are those of the fixed-point routine. Any others are computed on real values."""
+        """Whether the types are those of the 8-bit routine."""
         result = self.result or x
-        if not (x.quantization and result.quantization and x.dtype.itemsize == 1 and result.dtype.itemsize <= 2):
+        if not (self._takes_bytes(x) and result.quantization and result.dtype.itemsize <= 2):
             return False
         steps, lowest = 256**result.dtype.itemsize, code_range(result.dtype)[0]
-        spans_unit = math.isclose(result.scale * steps, 1, rel_tol=1e-3) and result.zero_point == lowest
-        return spans_unit and self.beta * x.scale * 2**26 > 1
-
-    def exponentials(self, x: Element) -> Array:
-        """In Q0.31, for an element that is 0 to 255 steps below its row's largest."""
-        multiplier, exponent = map(int, fixed_point(min(self.beta * x.scale * 2**26, _ONE) / 2))
-        distances = np.arange(256) << (exponent + 1)
-        return np.where(distances <= 31 << 26, _exp_of_negative(high_product(-distances, multiplier)), 0)
+        return math.isclose(result.scale * steps, 1, rel_tol=1e-3) and result.zero_point == lowest
 
     def evaluate(self, x: Tensor) -> Array:
         result = self.result or x.element
-        if not x.array.size:
-            return np.empty(x.shape, result.dtype)
-        if not self.is_fixed_point(x.element):
-            logits = x.real() * np.float32(self.beta)
-            powers = np.exp(logits - logits.max(self.axis, keepdims=True))
+        if not (x.array.size and self.is_fixed_point(x.element)):
+            powers = np.exp(self._real_logits(x))
             return result.encode(powers / powers.sum(self.axis, keepdims=True))
-        codes = x.array.astype(np.int64)
-        powers = self.exponentials(x.element)[codes.max(self.axis, keepdims=True) - codes]
+        powers = self.exponentials(x.element)[self._distances(x)]
         sums = rounding_shift(powers, SUM_INTEGER_BITS).sum(self.axis, keepdims=True)
         reciprocal, places = fixed_point_reciprocal(sums, SUM_INTEGER_BITS)
         steps = rounding_shift(high_product(reciprocal, powers), places + 31 - 8 * result.dtype.itemsize)
         return result.saturate(steps + result.zero_point)
+
+
+@dataclass(frozen=True)
+class LogSoftmax(_Exponential):
+    """The logarithm of `Softmax`."""
+
+    def evaluate(self, x: Tensor) -> Array:
+        logits = self._real_logits(x)
+        return (self.result or x.element).encode(logits - np.log(np.exp(logits).sum(self.axis, keepdims=True)))
 
 
 def _exp_of_negative(x: Array) -> Array:
