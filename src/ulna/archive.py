@@ -10,9 +10,10 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -51,10 +52,17 @@ def write(path: Path, document: Any, arrays: Sequence[Array], mode: int = 0o666,
     header = json.dumps({"__metadata__": metadata} | table, separators=(",", ":")).encode()
     header += b" " * (-(_LENGTH_BYTES + len(header)) % ALIGNMENT)
 
+    with replacing(path, mode, durable=durable) as file:
+        file.writelines([len(header).to_bytes(_LENGTH_BYTES, "little"), header, *(c.data for c in chunks)])
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o666, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """A new file that takes the place of path if the block ends well, and otherwise vanishes."""
     scratch = path.with_name(f".{path.name[:48]}.{os.urandom(6).hex()}.partial")
     try:
         with open(scratch, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.writelines([len(header).to_bytes(_LENGTH_BYTES, "little"), header, *(c.data for c in chunks)])
+            yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
