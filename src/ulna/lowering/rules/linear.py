@@ -1,117 +1,290 @@
-"""Convolutions and dense layers."""
+"""Convolutions, dense layers and matrix products.
+
+Constant weights go to the `Convolution` and `Depthwise` primitives. The usual layers end there; the others
+leave raw sums, which a map finishes. What those primitives cannot take is a `MatrixProduct` or a `Reduce`.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+import math
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 
 import numpy as np
 
-from ulna.graph import Node, Shape, Value
-from ulna.graph.dimensions import product
-from ulna.graph.types import is_float
+from ulna.graph import Node, Value
+from ulna.graph.dimensions import bounds, product
+from ulna.graph.types import DType, code_range, is_float
 from ulna.lowering import primitives, quantized
-from ulna.lowering.context import Context, decline_unless, lowers
-from ulna.lowering.expression import Expression, load, result
+from ulna.lowering.context import Context, lowers
+from ulna.lowering.expression import Expression, literal, load, result
+from ulna.lowering.matrix_product import MatrixProduct
 from ulna.lowering.quantized import Requantization
+from ulna.lowering.rules.dynamic_range import Quantized, quantize_slices
 from ulna.lowering.rules.elementwise import clamped
+from ulna.lowering.sliding import Slide, leaves_gaps, slides
 from ulna.lowering.views import View
 from ulna.ops.elementwise import stored_bounds
-from ulna.ops.linear import Convolution, Dense, Linear
-from ulna.ops.windows import Window
+from ulna.ops.linear import Convolution, Dense, MatMul, SumOfProducts, TransposedConvolution, channel_scales
 from ulna.records import Array
 
-
-@lowers(Dense)
-def lower_dense(context: Context, node: Node, operator: Dense) -> View:
-    x, channels = node.operands[0], node.output.shape[-1]
-    rows = product(x.shape[:-1])
-    image = context.reshape(context.view(x), (1, rows, 1, x.shape[-1]))
-    output = View.allocate(node.output.dtype, (1, rows, 1, channels))
-    _contract(context, node, operator, image, _weights(node)[:, None, None], Window.valid((1, 1)), 1, output)
-    return context.reshape(output, node.output.shape)
+_FLOAT32, _INT32, _INT64 = map(np.dtype, (np.float32, np.int32, np.int64))
 
 
-@lowers(Convolution)
-def lower_convolution(context: Context, node: Node, operator: Convolution) -> View:
-    window, weights = operator.window, _weights(node)
-    decline_unless(len(window.size) == 2, "only 2-D convolution has a kernel")
-    output = View.allocate(node.output.dtype, node.output.shape)
-    _contract(context, node, operator, context.view(node.operands[0]), weights, window, operator.groups, output)
-    return output
+@lowers(Convolution, TransposedConvolution, Dense, MatMul)
+def lower_sum_of_products(context: Context, node: Node, operator: SumOfProducts) -> View:
+    x, weights, bias, x_zero_point, weights_zero_point = (*node.inputs, None, None, None)[:5]
+    assert x and weights
+    codes = Quantized(context.view(x), None, context.view(x_zero_point) if x_zero_point else None)
+    if operator.dynamic_range:
+        kept = x.rank - len(operator.summed_axes(x.rank, weights.rank)[0])
+        codes = quantize_slices(context, codes.codes, kept, operator.dynamic_range)
+    layer = _Layer(context, operator, x, codes, weights, weights_zero_point, bias, node.output)
+    if (kernel := layer.constant_kernel()) is None or not (pieces := layer.safe_pieces(kernel)):
+        return layer.finish(layer.general_sums())
+    if len(pieces) == 1 and layer.is_usual:
+        return layer.contract_and_finish(kernel)
+    return layer.finish(layer.contracted_sums(kernel, pieces))
 
 
-def _weights(node: Node) -> Array:
-    """As the primitives take them: float32, or int16 less their zero point."""
-    x, weights = node.operands[:2]
-    decline_unless(all(value.data is not None for value in node.operands[1:]), "the weights or bias are not constant")
-    decline_unless(not any(node.inputs[3:]), "zero points must be part of the types")
-    decline_unless(is_float(x.dtype) == is_float(weights.dtype), "the weights are of another kind than the input")
-    decline_unless(weights.type.size, "the weights are empty")
-    if is_float(x.dtype):
-        decline_unless(x.dtype != np.float64, "there is no float64 kernel")
-        return weights.tensor.real().astype(np.float32, copy=False)
-    decline_unless(x.dtype.itemsize == weights.dtype.itemsize == 1, "only 8-bit integers have a kernel")
-    return weights.tensor.array - weights.element.zero_points(weights.rank).astype(np.int16)
+@dataclass(frozen=True)
+class _Layer:
+    context: Context
+    operator: SumOfProducts
+    x: Value
+    input: Quantized
+    """What meets the weights: x itself, or its codes in a dynamic-range layer."""
+    weights: Value
+    weights_zero_point: Value | None
+    bias: Value | None
+    output: Value
+
+    @property
+    def window_rank(self) -> int:
+        return len(self.operator.window.size) if isinstance(self.operator, Convolution | TransposedConvolution) else 0
+
+    @property
+    def groups(self) -> int:
+        return self.operator.groups if isinstance(self.operator, Convolution | TransposedConvolution) else 1
+
+    @property
+    def sums_floats(self) -> bool:
+        return is_float(self.input.codes.dtype)
+
+    @property
+    def float_type(self) -> DType:
+        return np.dtype(np.float64) if np.float64 in (self.x.dtype, self.weights.dtype) else _FLOAT32
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether a contraction's own bias and requantization make the output."""
+        if leaves_gaps(self.operator) or (self.bias and (self.bias.data is None or self.bias.dtype.itemsize > 4)):
+            return False
+        eight_bits = self.x.dtype.itemsize == self.output.dtype.itemsize == 1
+        return self.sums_floats or (eight_bits and not self.input.zero_point)
+
+    @property
+    def input_reach(self) -> int:
+        """The most steps between an input code and its zero point."""
+        return _reach(self.input.codes.dtype, None if self.input.zero_point else self.x.element.zero_points(8))
+
+    @property
+    def largest_sum(self) -> float:
+        """A bound on the magnitude of integer sums that the types and shapes alone give."""
+        axes = self.operator.summed_axes(self.x.rank, self.weights.rank)[1]
+        terms = bounds(product([self.weights.shape[axis] for axis in axes]))[1]
+        zero_points = None if self.weights_zero_point else self.weights.element.zero_points(8)
+        return terms * self.input_reach * _reach(self.weights.dtype, zero_points)
+
+    def constant_kernel(self) -> Array | None:
+        """The weights as a contraction takes them, with the output channel first. None if it cannot."""
+        weights, dtype = self.weights, self.input.codes.dtype
+        if weights.data is None or not weights.data.size or self.weights_zero_point or self.window_rank > 2:
+            return None
+        is_matrix_product = isinstance(self.operator, MatMul)
+        if is_matrix_product and math.prod(weights.data.shape[:-2]) != 1:
+            return None
+        if self.sums_floats and self.float_type == _FLOAT32:
+            kernel = weights.tensor.real()
+        elif weights.dtype.itemsize == 1 and (
+            dtype.itemsize == 1 or (dtype == np.int16 and not self.x.element.zero_point)
+        ):
+            kernel = weights.data - weights.element.zero_points(weights.rank).astype(np.int16)
+        else:
+            return None
+        return kernel.reshape(kernel.shape[-2:]).T if is_matrix_product else kernel
+
+    def safe_pieces(self, kernel: Array) -> list[slice]:
+        """Stretches of the depth whose sums cannot overflow int32. None at all if the depth cannot be so split."""
+        depth = kernel.shape[-1]
+        if self.sums_floats or self.largest_sum < 2**31:
+            return [slice(0, depth)]
+        magnitudes = np.abs(kernel).reshape(len(kernel), -1, depth).sum(1)
+        for count in range(1, min(depth, 64) + 1 if self.groups == 1 else 2):
+            starts = [depth * piece // count for piece in range(count)]
+            if np.add.reduceat(magnitudes, starts, axis=1).max() * self.input_reach < 2**31:
+                return [slice(*ends) for ends in itertools.pairwise([*starts, depth])]
+        return []
+
+    def contract_and_finish(self, kernel: Array) -> View:
+        element, shape, requantization = self.output.element, self.output.shape, None
+        if self.sums_floats:
+            expression = clamped(result(np.float32).cast(element.dtype), element, self.operator.bounds, shape)
+        else:
+            ratios = np.broadcast_to(self.operator.ratios(self.x.element, self.weights.element), len(kernel))
+            low, high = (int(code) - element.zero_point for code in stored_bounds(element, self.operator.bounds))
+            requantization = Requantization(ratios, self.operator.rounding, low, high)
+            expression = (requantization.result + element.zero_point).cast(element.dtype)
+        bias = self.bias.data if self.bias else None
+        return self._contract(self.input.codes, self.x.element.zero_point, kernel, expression, bias, requantization)
+
+    def contracted_sums(self, kernel: Array, pieces: list[slice]) -> Expression:
+        image, zero_point, shape = self.input.codes, self.input.zero_point, self.output.shape
+        if self.sums_floats:
+            return load(self._contract(image, 0, kernel, result(np.float32)))
+        operator = self.operator
+        is_padded = isinstance(operator, Convolution) and operator.window.is_padded
+        if zero_point and (is_padded or isinstance(operator, TransposedConvolution)):
+            # Outputs near the border meet only some of the weights, so their total cannot make up for the zero point.
+            image, zero_point = self._centered(image, self.x, zero_point, np.dtype(np.int16)), None
+        dtype = _INT32 if len(pieces) == 1 and self.x.dtype.itemsize != 2 else _INT64
+        terms = []
+        for piece in pieces:
+            part = image.slice(image.rank - 1, piece.start, (piece.stop - piece.start) * self.groups)
+            sums = self._contract(part, self.x.element.zero_point, kernel[..., piece], result(np.int32))
+            terms.append(load(sums).cast(dtype))
+        if zero_point:
+            totals = quantized.constant(-kernel.reshape(len(kernel), -1).sum(1), dtype, shape)
+            terms.append(load(zero_point.broadcast(shape)).cast(dtype) * totals)
+        return reduce(add, terms)
+
+    def _contract(
+        self,
+        x: View,
+        zero_point: int,
+        kernel: Array,
+        expression: Expression,
+        bias: Array | None = None,
+        requantization: Requantization | None = None,
+    ) -> View:
+        context, outputs, depth = self.context, len(kernel), kernel.shape[-1]
+        output, sum_type = View.allocate(expression.dtype, self.output.shape), _FLOAT32 if self.sums_floats else _INT32
+        bias = np.zeros(outputs, sum_type) if bias is None else bias.astype(sum_type)
+        if self.sums_floats:
+            x = self._centered(x, self.x, None, _FLOAT32)
+        kind: type[primitives.Contraction] = primitives.Convolution
+        groups = self.groups
+        if depth == 1 and groups > 1:
+            if outputs > groups:  # A depth multiplier: repeat each input channel.
+                x = context.reshape(x.expand(x.rank, outputs // groups), (*x.shape[:-1], outputs))
+            kind, groups, depth = primitives.Depthwise, 1, outputs
+        width = outputs // groups
+        for slide in map(Slide.planar, slides(context, self.operator, x, zero_point, output)):
+            taps = kernel[:, *(slice(some.start, None, some.step) for some in slide.taps)]
+            taps = taps.reshape(outputs, *slide.window.size, -1)
+            for group in range(groups):
+                channels = slice(group * width, (group + 1) * width)
+                context.emit(
+                    kind(
+                        slide.output.slice(3, channels.start, width),
+                        expression,
+                        slide.image.slice(3, group * depth, depth),
+                        taps[channels],
+                        bias[channels],
+                        slide.window,
+                        zero_point,
+                        requantization and replace(requantization, ratios=requantization.ratios[channels]),
+                    )
+                )
+        return output
+
+    def general_sums(self) -> Expression:
+        context, dtype = self.context, self._general_type()
+        # float32 holds whole numbers up to 2**24, and matrices are multiplied far faster in it.
+        exact = not (self.sums_floats or self.window_rank) and self.largest_sum <= 2**24
+        working = _FLOAT32 if exact else dtype
+        x = self._centered(self.input.codes, self.x, self.input.zero_point, working)
+        zero_point = context.view(self.weights_zero_point) if self.weights_zero_point else None
+        weights = self._centered(context.view(self.weights), self.weights, zero_point, working)
+        output = View.allocate(working, self.output.shape)
+        if self.window_rank:
+            for slide in slides(context, self.operator, x, 0, output):
+                _reduce_windows(context, slide, weights, self.groups)
+        elif isinstance(self.operator, Dense):
+            rows = product(x.shape[:-1])
+            left, matrix = (context.reshape(view, (rows, view.shape[-1])) for view in (x, output))
+            _multiply_matrices(context, left, weights.transpose((1, 0)), matrix)
+        else:
+            _multiply_matrices(context, x, weights, output)
+        return load(output).cast(dtype)
+
+    def _general_type(self) -> DType:
+        if self.sums_floats:
+            return self.float_type
+        if self.input.codes.dtype.itemsize > 2:
+            return self.x.dtype
+        return _INT32 if self.largest_sum < 2**31 and self.x.dtype.itemsize != 2 else _INT64
+
+    def _centered(self, view: View, value: Value, zero_point: View | None, dtype: DType) -> View:
+        """An operand as the numbers that are multiplied: real values, or steps from the zero point."""
+        numbers, shape = load(view), view.shape
+        if self.sums_floats:
+            numbers = quantized.decode(numbers, value.element, shape)
+        elif zero_point:
+            numbers = numbers.cast(np.int32) - load(zero_point.broadcast(shape)).cast(np.int32)
+        elif value.element.quantization:
+            numbers = quantized.centered(numbers, value.element, shape)
+        elif view.dtype == dtype:
+            return view
+        return view if self.sums_floats and view.dtype == dtype else self.context.map(shape, numbers.cast(dtype))
+
+    def finish(self, sums: Expression) -> View:
+        """The output, from sums that have no bias yet."""
+        context, element, shape = self.context, self.output.element, self.output.shape
+        if self.input.scale:
+            scales = quantized.constant(channel_scales(self.weights.element), np.float32, shape)
+            sums = sums.cast(np.float32) * (load(self.input.scale.broadcast(shape)) * scales)
+        if self.bias:
+            sums = sums.cast(_INT64) if self.bias.dtype == _INT64 else sums
+            sums += context.stored(self.bias, shape).cast(sums.dtype)
+        if element.quantization:
+            ratios = self.operator.ratios(self.x.element, self.weights.element)
+            sums = quantized.from_steps(quantized.rescale(sums, ratios, shape, self.operator.rounding), element)
+        return context.map(shape, clamped(sums.cast(element.dtype), element, self.operator.bounds, shape))
 
 
-def _contract(
-    context: Context,
-    node: Node,
-    operator: Linear,
-    image: View,
-    weights: Array,
-    window: Window,
-    groups: int,
-    output: View,
-) -> None:
-    x, outputs, depth = node.operands[0], len(weights), weights.shape[-1]
-    if is_float(x.dtype) and x.dtype != np.float32:
-        image = context.map(image.shape, load(image).cast(np.float32))
-    kind: type[primitives.Contraction] = primitives.Convolution
-    if depth == 1 and groups > 1:
-        if outputs > groups:  # A depth multiplier: repeat each input channel.
-            image = context.reshape(image.expand(4, outputs // groups), (*image.shape[:3], outputs))
-        kind, groups, depth = primitives.Depthwise, 1, outputs
-    bias, width = _bias(node, outputs), outputs // groups
-    for group in range(groups):
-        channels = slice(group * width, (group + 1) * width)
-        part = output.slice(3, channels.start, width)
-        expression, requantization = _output_stage(node, operator, channels, part.shape)
-        inputs = image.slice(3, group * depth, depth)
-        zero_point = x.element.zero_point
-        context.emit(
-            kind(
-                part,
-                expression,
-                inputs,
-                weights[channels],
-                bias[channels],
-                window,
-                zero_point,
-                requantization,
-            )
-        )
+def _reach(dtype: DType, zero_points: Array | None) -> int:
+    """The most steps between a code and its zero point, which may be any code if it is not known."""
+    low, high = code_range(dtype)
+    return high - low if zero_points is None else max(high - int(zero_points.min()), int(zero_points.max()) - low)
 
 
-def _bias(node: Node, outputs: int) -> Array:
-    dtype: Any = np.float32 if is_float(node.output.dtype) else np.int32
-    bias: Value | None = node.operands[2] if len(node.operands) > 2 else None
-    decline_unless(not bias or bias.dtype != np.int64, "only an int32 bias has a kernel")
-    return bias.tensor.array.astype(dtype) if bias else np.zeros(outputs, dtype)
+def _multiply_matrices(context: Context, left: View, right: View, output: View) -> None:
+    *batch, rows, columns = output.shape
+    depth = left.shape[-1]
+    left, right = left.broadcast((*batch, rows, depth)), right.broadcast((*batch, depth, columns))
+    matrix_product = MatrixProduct(output, result(output.dtype), left, right)
+    context.emit(matrix_product.as_reduce())
 
 
-def _output_stage(
-    node: Node, operator: Linear, channels: slice, shape: Shape
-) -> tuple[Expression, Requantization | None]:
-    """From the sums of some channels to their stored elements."""
-    (x, weights), element = node.operands[:2], node.output.element
-    if not element.quantization:
-        sums = result(np.float32 if is_float(element.dtype) else np.int32)
-        return clamped(sums.cast(element.dtype), element, operator.bounds, shape), None
-    ratios = np.broadcast_to(operator.ratios(x.element, weights.element), weights.type.static_shape[:1])[channels]
-    if element.dtype.itemsize > 1:
-        codes = quantized.from_steps(quantized.rescale(result(np.int32), ratios, shape, operator.rounding), element)
-        return clamped(codes, element, operator.bounds, shape), None
-    low, high = (int(code) - element.zero_point for code in stored_bounds(element, operator.bounds))
-    requantization = Requantization(ratios, operator.rounding, low, high)
-    return (requantization.result + element.zero_point).cast(element.dtype), requantization
+def _reduce_windows(context: Context, slide: Slide, weights: View, groups: int) -> None:
+    """A sum over [*window, depth] for each of [batch, *space, group, output channel of the group]."""
+    window, rank = slide.window, slide.output.rank
+    for axis, taps in enumerate(slide.taps, 1):
+        weights = weights.slice(axis, taps.start, len(taps), taps.step)
+    image = context.pad(slide.image, ((0, 0), *window.padding, (0, 0)), literal(0, weights.dtype))
+    output, extents = _split(slide.output, rank - 1, groups), weights.shape[1:]
+    patches = _split(image.windows(window), rank - 1, groups)
+    patches = patches.transpose((*range(rank), *range(rank + 1, patches.rank), rank)).expand(rank)
+    shape = (*output.shape, *extents)
+    products = load(replace(patches, shape=shape)) * load(_split(weights, 0, groups).broadcast(shape))
+    context.emit(primitives.Reduce(output, result(output.dtype), products, extents, "add"))
+
+
+def _split(view: View, axis: int, groups: int) -> View:
+    """With an axis as two: the group, and the index within it."""
+    width = view.shape[axis] // groups
+    grouped = view.slice(axis, 0, width).expand(axis, groups)
+    return replace(grouped, strides=(*view.strides[:axis], view.strides[axis] * width, *grouped.strides[axis + 1 :]))
