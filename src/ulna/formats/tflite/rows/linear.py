@@ -10,7 +10,7 @@ import tflite
 
 from ulna.errors import UnsupportedError
 from ulna.formats.tflite.rows.call import Call, activated, padded, row
-from ulna.graph import Element, Shape, Value, require
+from ulna.graph import Element, Quantization, Shape, Value, constant, require
 from ulna.graph.dimensions import assume_equal, ceiling_divide, maximum
 from ulna.graph.rewrite import apply
 from ulna.ops.dynamic_range import DynamicRange
@@ -23,7 +23,7 @@ from ulna.ops.linear import (
     matmul,
     transpose_matrices,
 )
-from ulna.ops.movement import Reshape, Transpose, resolve_shape
+from ulna.ops.movement import Reinterpret, Reshape, Transpose, resolve_shape
 from ulna.ops.rounding import Rounding
 from ulna.ops.windows import Window
 
@@ -34,12 +34,12 @@ _MEDIAPIPE_SAME, _MEDIAPIPE_VALID = 1, 2
 
 @row("CONV_2D")
 def convolution(call: Call) -> Value:
-    x, weights, bias, options = call[0], call[1], _bias(call, 2), call.options(tflite.Conv2DOptions)
+    x, weights, bias, options = call[0], _weights(call), _bias(call, 2), call.options(tflite.Conv2DOptions)
     operator = Convolution(
         padded(_window(x, weights, options), x, options),
         groups=_groups(x, weights),
         result=call.result,
-        rounding=Rounding.TWICE if bias and bias.dtype == np.int32 else _wide_rounding(x),
+        rounding=_rounding_by_bias(x, bias, options),
         dynamic_range=_dynamic_range(x, weights, asymmetric=len(set(channel_scales(weights.element))) > 1),
     )
     return activated(apply(operator, x, weights, bias), options)
@@ -88,7 +88,7 @@ def _transposed_convolution(call: Call, weights: Value, options: SimpleNamespace
     operator = TransposedConvolution(
         window,
         result=call.result,
-        rounding=Rounding.TWICE if bias and bias.dtype == np.int32 else _wide_rounding(x),
+        rounding=_rounding_by_bias(x, bias, options),
         dynamic_range=_dynamic_range(x, weights, asymmetric=True),
     )
     y = apply(operator.resized(x.shape[1:-1], shape[1:-1]), x, weights, bias)
@@ -120,14 +120,15 @@ def _mediapipe_same_space(window: Window, space: Shape, declared: Shape) -> Shap
 
 @row("FULLY_CONNECTED")
 def fully_connected(call: Call) -> Value:
-    x, weights, options = call[0], call[1], call.options(tflite.FullyConnectedOptions)
+    x, weights, options = call[0], _weights(call), call.options(tflite.FullyConnectedOptions)
     if options.WeightsFormat != tflite.FullyConnectedOptionsWeightsFormat.DEFAULT:
         raise UnsupportedError("shuffled weights are not supported")
     require(weights.rank == 2, f"the weights {weights.type} are not a matrix")
     if not options.KeepNumDims:
         x = apply(Reshape(resolve_shape((-1, weights.shape[1]), x.type)), x)
     dynamic_range = _dynamic_range(x, weights, asymmetric=options.AsymmetricQuantizeInputs)
-    operator = Dense(result=call.result, rounding=Rounding.FLOAT64, dynamic_range=dynamic_range)
+    rounding = Rounding.SHORT if weights.dtype == np.int16 else Rounding.FLOAT64
+    operator = Dense(result=call.result, rounding=rounding, dynamic_range=dynamic_range)
     return activated(apply(operator, x, weights, _bias(call, 2)), options)
 
 
@@ -136,8 +137,9 @@ def batch_matmul(call: Call) -> Value:
     options = call.options(tflite.BatchMatMulOptions)
     left = transpose_matrices(call[0]) if options.AdjX else call[0]
     right = transpose_matrices(call[1]) if options.AdjY else call[1]
-    # An int32 output holds the raw sums, whatever scale it declares.
-    result = Element(call.result.dtype) if call.result.dtype == np.int32 else call.result
+    result = call.result
+    if result.dtype == np.int32:  # The sums of the raw codes, whatever scales and zero points the file declares.
+        left, right, result = apply(Reinterpret(None), left), apply(Reinterpret(None), right), Element(result.dtype)
     dynamic_range = _dynamic_range(left, right, asymmetric=options.AsymmetricQuantizeInputs)
     return matmul(left, right, MatMul(result=result, rounding=_wide_rounding(left), dynamic_range=dynamic_range))
 
@@ -155,6 +157,14 @@ def _groups(x: Value, weights: Value) -> int:
     return int(x.shape[-1] // weights.shape[-1])
 
 
+def _weights(call: Call) -> Value:
+    """Early converters stored the signed weights of dynamic-range layers under the type uint8."""
+    weights = call[1]
+    if call[0].dtype == np.float32 and weights.dtype == np.uint8 and weights.data is not None:
+        return constant(weights.data.view(np.int8), Quantization(weights.element.scale))
+    return weights
+
+
 def _bias(call: Call, position: int) -> Value | None:
     bias = call.optional(position)
     return bias and apply(Reshape((bias.type.size,)), bias)
@@ -163,6 +173,12 @@ def _bias(call: Call, position: int) -> Value | None:
 def _wide_rounding(x: Value) -> Rounding:
     """The rule of a kernel that sums 16-bit inputs in 64 bits."""
     return Rounding.SHORT if x.dtype == np.int16 else Rounding.TWICE
+
+
+def _rounding_by_bias(x: Value, bias: Value | None, options: SimpleNamespace) -> Rounding:
+    """The rule of a kernel that sums in the type of its bias, which an option names if there is none."""
+    narrow = bias.dtype == np.int32 if bias else vars(options).get("QuantizedBiasType") == tflite.TensorType.INT32
+    return Rounding.TWICE if narrow else _wide_rounding(x)
 
 
 def _dynamic_range(x: Value, weights: Value, *, asymmetric: bool) -> DynamicRange | None:
