@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
 from ulna.errors import UnsupportedError
-from ulna.graph import Graph, Operator, Tensor, TensorType, require
-from ulna.graph.dimensions import assume_equal
+from ulna.graph import Dimension, Graph, Operator, Symbolic, Tensor, TensorType, Value, require
+from ulna.graph.dimensions import assume_equal, symbol
 from ulna.graph.evaluate import evaluate
+from ulna.graph.rewrite import apply_many
 from ulna.records import Array
 
 Runner: TypeAlias = Callable[[Graph, Sequence[Array]], Sequence[Array]]
@@ -49,17 +50,40 @@ class If(ControlFlow):
 
     then: Graph
     otherwise: Graph
+    types: tuple[TensorType, ...] | None = None
+    """The outputs' types, if they are not those of both branches. `conditional` works them out."""
 
     def infer(self, condition: TensorType, *inputs: TensorType) -> tuple[TensorType, ...]:
         _require_condition(condition)
         for branch in (self.then, self.otherwise):
             _require_types(inputs, branch.inputs, "a branch's inputs")
-        types, others = (tuple(value.type for value in branch.outputs) for branch in (self.then, self.otherwise))
-        require(types == others, "the branches give different types")
+        types = self.types or tuple(value.type for value in self.then.outputs)
+        for branch in (self.then, self.otherwise):
+            _require_types([value.type for value in branch.outputs], list(map(Value, types)), "the branches' outputs")
+        require(
+            self.types or types == tuple(value.type for value in self.otherwise.outputs), "the branches' shapes differ"
+        )
         return types
 
     def steer(self, run: Runner, arrays: Sequence[Array]) -> Sequence[Array]:
         return run(self.then if arrays[0].item() else self.otherwise, arrays[1:])
+
+
+def conditional(condition: Value, then: Graph, otherwise: Graph, inputs: Sequence[Value]) -> tuple[Value, ...]:
+    """Apply `If`. An extent that the branches disagree on, or that only they know, becomes a size of its own."""
+    require(len(then.outputs) == len(otherwise.outputs), "the branches differ in their number of outputs")
+    extents = [extent for value in inputs for extent in value.shape]
+    outer = {name for extent in extents if isinstance(extent, Symbolic) for name in extent.symbols}
+
+    def joined(one: Dimension, other: Dimension) -> Dimension:
+        return one if one == other and (isinstance(one, int) or one.symbols <= outer) else symbol()
+
+    types = []
+    for one, other in zip(then.outputs, otherwise.outputs, strict=True):
+        if one.rank != other.rank:
+            raise UnsupportedError(f"the branches give {one.type} and {other.type}, which differ in rank")
+        types.append(one.type.with_shape(map(joined, one.shape, other.shape)))
+    return apply_many(If(then, otherwise, tuple(types)), condition, *inputs)
 
 
 @dataclass(frozen=True)

@@ -5,32 +5,84 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from ulna.errors import UnsupportedError
+import numpy as np
+
+from ulna.errors import InputError, ModelError, UnsupportedError
 from ulna.formats import Shapes
-from ulna.formats.tflite.file import File
+from ulna.formats.tflite.file import File, Signature, StoredTensor
+from ulna.formats.tflite.flow import Flow
+from ulna.formats.tflite.state import with_state
 from ulna.formats.tflite.subgraph import SubgraphTranslator
-from ulna.graph import Graph, Value
+from ulna.graph import Element, Graph, Value, require
 from ulna.ops.control import Deferred
 
 
 def read(data: memoryview, *, shapes: Shapes, signature: str | None, folder: Path | None) -> Graph:
-    if signature is not None:
-        raise UnsupportedError("signatures are not supported")
+    """Without a signature, the model is the first subgraph, and its inputs and outputs have their tensors' names."""
     file = File(data)
-    subgraph = file.subgraph(0)
-    inputs = {}
-    for index in subgraph.inputs:
-        tensor = subgraph.tensor(index)
-        type = tensor.type.with_shape(shapes.get(tensor.name, tensor.type.shape))
-        inputs[index] = Value(type, tensor.name, index)
-    translator = SubgraphTranslator(file, subgraph, inputs)
-    outputs = translator.translate(subgraph.layers, subgraph.outputs)
-    return Graph(list(inputs.values()), outputs, [subgraph.tensor(index).name for index in subgraph.outputs])
+    entry = _entry(file, signature)
+    flow = Flow(file.subgraph(entry.subgraph))
+    tensors = {name: flow.subgraph.tensor(index) for name, index in entry.inputs}
+    inputs = {tensor.index: _input(flow, name, tensor, shapes) for name, tensor in tensors.items()}
+    require(len(inputs) == len(entry.inputs), "the model lists an input twice")
+    wanted = [flow.current(flow.subgraph.tensor(index).index) for _, index in entry.outputs]
+    try:
+        outputs, states = with_state(flow, inputs, wanted, _batch(tensors, shapes))
+    except ModelError as error:
+        if not shapes:
+            raise
+        read(data, shapes={}, signature=signature, folder=folder)  # If this fails too, the file is to blame.
+        raise InputError(f"the model does not take the shapes {dict(shapes)}: {error}") from error
+    return Graph(list(inputs.values()), outputs, [name for name, _ in entry.outputs], states)
 
 
 def resume(deferred: Deferred, inputs: Sequence[Value]) -> list[Value]:
-    file = File(memoryview(deferred.excerpt))
-    subgraph_index, layers, input_keys, output_keys = deferred.bookmark
-    subgraph = file.subgraph(subgraph_index)
-    translator = SubgraphTranslator(file, subgraph, dict(zip(input_keys, inputs, strict=True)))
-    return translator.translate([subgraph.layers[index] for index in layers], output_keys, resumed=True)
+    subgraph, handles, batch, positions, input_keys, output_keys = deferred.bookmark
+    flow = Flow(File(memoryview(deferred.excerpt)).subgraph(subgraph), dict(handles))
+    translator = SubgraphTranslator(flow, dict(zip(input_keys, inputs, strict=True)), batch)
+    layers = {layer.source.index: layer for layer in flow.layers}
+    return translator.translate([layers[position] for position in positions], output_keys, resumed=True)
+
+
+def open_axes(data: memoryview, signature: str | None) -> dict[str, tuple[int, ...]]:
+    """For each input, the axes whose stored extent is only an example."""
+    file = File(data)
+    entry = _entry(file, signature)
+    subgraph = file.subgraph(entry.subgraph)
+    return {name: subgraph.tensor(index).open_axes for name, index in entry.inputs}
+
+
+def _entry(file: File, signature: str | None) -> Signature:
+    if signature is not None:
+        signatures = file.signatures()
+        if signature not in signatures:
+            others = f"its signatures are {', '.join(map(repr, signatures))}" if signatures else "it has none"
+            raise InputError(f"the model has no signature {signature!r}; {others}")
+        return signatures[signature]
+    subgraph = file.subgraph(0)
+
+    def named(indices: list[int]) -> list[tuple[str, int]]:
+        """Names are optional in the file, and need not differ; a tensor's index then tells it apart."""
+        owners: dict[str, int] = {}
+        names = [subgraph.tensor(index).name for index in indices]
+        return [
+            (name if name and owners.setdefault(name, index) == index else f"{name or 'tensor'}_{index}", index)
+            for name, index in zip(names, indices, strict=True)
+        ]
+
+    return Signature(0, named(subgraph.inputs), named(subgraph.outputs))
+
+
+def _input(flow: Flow, name: str, tensor: StoredTensor, shapes: Shapes) -> Value:
+    if tensor.refusal:
+        if not any(tensor.index in layer.inputs for layer in flow.layers):
+            raise UnsupportedError(tensor.refusal)
+        return Value(Element(np.dtype(np.float32)).of_shape(()), name)  # The layers that read it are refused.
+    return Value(tensor.type.with_shape(shapes.get(name, tensor.type.shape)), name, tensor.index)
+
+
+def _batch(tensors: dict[str, StoredTensor], shapes: Shapes) -> int:
+    """How many items `shapes` gives to inputs that the file has for one."""
+    single = [name for name, tensor in tensors.items() if not tensor.refusal and tensor.type.shape[:1] == (1,)]
+    counts = {count for name in single for count in shapes.get(name, ())[:1]} - {1}
+    return counts.pop() if len(counts) == 1 else 1

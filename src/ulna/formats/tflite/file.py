@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,11 +14,13 @@ from typing import Any
 
 import numpy as np
 import tflite
+from flatbuffers import flexbuffers
 
 from ulna.errors import ModelError, UnsupportedError
+from ulna.formats.tflite import weights
 from ulna.formats.translation import Layer
 from ulna.graph import Element, Quantization, Source, TensorType, Value, require
-from ulna.records import as_dtype
+from ulna.records import Array, as_dtype
 
 
 def enumeration(schema_enum: type) -> dict[int, str]:
@@ -26,22 +29,42 @@ def enumeration(schema_enum: type) -> dict[int, str]:
 
 
 _OPERATORS = enumeration(tflite.BuiltinOperator)
-_TYPES = enumeration(tflite.TensorType)
+_TYPES = enumeration(tflite.TensorType) | {19: "INT2", 20: "UINT4", 21: "FLOAT8_E4M3FN", 22: "FLOAT8_E5M2"}
+_PACKED = {"int2": ("int8", 2), "int4": ("int8", 4), "uint4": ("uint8", 4)}
+"""Types narrower than a byte, with the type that their constants are widened to, and their bits."""
+_PLAIN = {"bool", "bfloat16", "complex64", "float16", "float32", "float64"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+_INDEX_VECTORS = {1: tflite.Int32Vector, 2: tflite.Uint16Vector, 3: tflite.Uint8Vector}
 _OPTIONS = enumeration(tflite.BuiltinOptions)
+_LATER_OPTIONS = enumeration(tflite.BuiltinOptions2)
 _EMPTY_TABLE = struct.pack("<IHHi", 8, 4, 4, 4)
 
 
 @contextlib.contextmanager
-def _reading() -> Iterator[None]:
+def reading() -> Iterator[None]:
     """The generated accessors trust every offset, and fail in these ways on a wrong one."""
     try:
         yield
-    except (struct.error, ValueError, TypeError, IndexError, OverflowError, AttributeError) as error:
+    except (
+        struct.error,
+        ValueError,
+        TypeError,
+        IndexError,
+        KeyError,
+        OverflowError,
+        AttributeError,
+        RecursionError,
+    ) as error:
         raise ModelError("the .tflite file is damaged or cut short") from error
 
 
 def _vector(table: Any, name: str) -> list[Any]:
     return [] if getattr(table, f"{name}IsNone")() else getattr(table, f"{name}AsNumpy")().tolist()
+
+
+def _tables(table: Any, name: str) -> Iterator[Any]:
+    return map(getattr(table, name), range(getattr(table, f"{name}Length")()))
 
 
 def _text(data: bytes | None) -> str:
@@ -50,19 +73,76 @@ def _text(data: bytes | None) -> str:
 
 @dataclass(frozen=True)
 class StoredTensor:
+    file: File
     name: str
     index: int
     table: Any
 
     @cached_property
+    def type_name(self) -> str:
+        with reading():
+            return _TYPES.get(self.table.Type(), f"number {self.table.Type()}").lower()
+
+    @cached_property
+    def content(self) -> memoryview:
+        """A constant's bytes; empty for any other tensor."""
+        with reading():
+            return self.file.buffer(self.table.Buffer()) if self.table.Buffer() else memoryview(b"")
+
+    @cached_property
+    def is_variable(self) -> bool:
+        with reading():
+            return bool(self.table.IsVariable())
+
+    @cached_property
+    def open_axes(self) -> tuple[int, ...]:
+        """The axes that the file allows to have any extent."""
+        with reading():
+            signature = _vector(self.table, "ShapeSignature")[: self.table.ShapeLength()]
+            return tuple(axis for axis, extent in enumerate(signature) if extent == -1)
+
+    @cached_property
+    def refusal(self) -> str | None:
+        """Why Ulna has no type for this tensor, if that is so."""
+        if not (self.type_name in _PLAIN or (self.type_name in _PACKED and self.content)):
+            return f"the tensor {self.name!r} is of type {self.type_name}"
+        with reading():
+            if (stored := self.table.Quantization()) and stored.DetailsType():
+                return f"the tensor {self.name!r} has a blockwise or custom quantization"
+        return None
+
+    @cached_property
     def type(self) -> TensorType:
         """What the file claims. Raises `UnsupportedError` for strings and the like."""
-        with _reading():
-            name = _TYPES.get(self.table.Type(), f"number {self.table.Type()}").lower()
-            if name in ("string", "resource", "variant", "int4", "complex128") or name.startswith("number"):
-                raise UnsupportedError(f"the tensor {self.name!r} is of type {name}")
-            dtype, shape = as_dtype(name), _vector(self.table, "Shape")
+        if self.refusal:
+            raise UnsupportedError(self.refusal)
+        dtype = as_dtype(_PACKED[self.type_name][0] if self.type_name in _PACKED else self.type_name)
+        with reading():
+            shape = _vector(self.table, "Shape")
             return Element(dtype, self._quantization(len(shape)) if dtype.kind in "iu" else None).of_shape(shape)
+
+    def constant(self) -> Value:
+        """Packed and sparse weights arrive as plain arrays."""
+        with reading():
+            shape, sparsity = self.type.static_shape, self.table.Sparsity()
+            if sparsity:
+                order, blocks = _vector(sparsity, "TraversalOrder"), _vector(sparsity, "BlockMap")
+                levels = [_level(dimension) for dimension in _tables(sparsity, "DimMetadata")]
+                array = weights.densify(self._elements, shape, order, blocks, levels)
+            else:
+                require(self.content or 0 in shape, f"the tensor {self.name!r} is read before anything writes it")
+                array = self._elements(math.prod(shape)).reshape(shape)
+            return Value(self.type, self.name, self.index, data=array)
+
+    def _elements(self, count: int) -> Array:
+        dtype = self.type.dtype
+        bits = _PACKED[self.type_name][1] if self.type_name in _PACKED else 8 * dtype.itemsize
+        require(8 * len(self.content) >= count * bits, f"the tensor {self.name!r} has too few bytes for {self.type}")
+        if bits < 8:
+            return weights.unpack(self.content, count, bits, dtype)
+        if dtype.kind == "b":  # Kernels count on a true value being 1.
+            return np.frombuffer(self.content, np.uint8, count) != 0
+        return np.require(np.frombuffer(self.content, dtype, count), requirements="A")
 
     def _quantization(self, rank: int) -> Quantization | None:
         stored = self.table.Quantization()
@@ -74,19 +154,55 @@ class StoredTensor:
         return Quantization(scales, _vector(stored, "ZeroPoint") or 0, 0 if rank == 1 else stored.QuantizedDimension())
 
 
+def _level(dimension: Any) -> weights.Level:
+    def integers(kind: int, stored: Any) -> Array:
+        vector = _INDEX_VECTORS[kind]()
+        vector.Init(stored.Bytes, stored.Pos)
+        return np.array(_vector(vector, "Values"), np.int64)
+
+    if dimension.Format() == tflite.DimensionType.DENSE:
+        return int(dimension.DenseSize())
+    return (
+        integers(dimension.ArraySegmentsType(), dimension.ArraySegments()),
+        integers(dimension.ArrayIndicesType(), dimension.ArrayIndices()),
+    )
+
+
 class StoredOperator:
     """The `content` of a layer."""
 
-    def __init__(self, table: Any) -> None:
-        self.table = table
+    def __init__(self, subgraph: Subgraph, table: Any) -> None:
+        self.subgraph, self.table = subgraph, table
+
+    @property
+    def intermediates(self) -> list[StoredTensor]:
+        with reading():
+            return [self.subgraph.tensor(index) for index in _vector(self.table, "Intermediates")]
+
+    @property
+    def custom_bytes(self) -> bytes:
+        with reading():
+            if (offset := self.table.LargeCustomOptionsOffset()) > 1:
+                return bytes(self.subgraph.file.data[offset : offset + self.table.LargeCustomOptionsSize()])
+            return bytes(_vector(self.table, "CustomOptions"))
+
+    def custom_options(self) -> dict[str, Any]:
+        """A custom operator's options, where they are a FlexBuffers map."""
+        with reading():
+            options = flexbuffers.Loads(data) if (data := self.custom_bytes) else {}
+        require(isinstance(options, dict), "its custom options are not a map")
+        return options
 
     def options(self, schema_table: Any) -> SimpleNamespace:
         """The fields of its options by their accessors' names. A file without options means the defaults."""
-        with _reading():
+        with reading():
             options = schema_table.GetRootAs(_EMPTY_TABLE)
-            stored = self.table.BuiltinOptions()
-            if stored and _OPTIONS.get(self.table.BuiltinOptionsType()) == schema_table.__name__:
-                options.Init(stored.Bytes, stored.Pos)
+            for kind, stored in (
+                (_OPTIONS.get(self.table.BuiltinOptionsType()), self.table.BuiltinOptions()),
+                (_LATER_OPTIONS.get(self.table.BuiltinOptions2Type()), self.table.BuiltinOptions2()),
+            ):
+                if stored and kind == schema_table.__name__:
+                    options.Init(stored.Bytes, stored.Pos)
             fields = {}
             for name, member in vars(schema_table).items():
                 if hasattr(schema_table, f"{name}AsNumpy"):
@@ -102,46 +218,68 @@ class Subgraph:
         self._tensors: dict[int, StoredTensor] = {}
         self.inputs: list[int] = _vector(table, "Inputs")
         self.outputs: list[int] = _vector(table, "Outputs")
+        self._require_tensors([*self.inputs, *self.outputs])
         self.layers = [self._layer(position) for position in range(table.OperatorsLength())]
 
     def _layer(self, position: int) -> Layer[int]:
         table = self._table.Operators(position)
         inputs, outputs = ([None if key == -1 else key for key in _vector(table, f)] for f in ("Inputs", "Outputs"))
+        self._require_tensors([key for key in (*inputs, *outputs) if key is not None])
         name = self.tensor(outputs[0]).name if outputs and outputs[0] is not None else ""
         source = Source(name, self.file.operator_name(table.OpcodeIndex()), position)
-        return Layer(source, inputs, outputs, StoredOperator(table))
+        return Layer(source, inputs, outputs, StoredOperator(self, table))
+
+    def _require_tensors(self, indices: list[int]) -> None:
+        for index in indices:
+            require(0 <= index < self._table.TensorsLength(), f"there is no tensor {index}")
 
     def tensor(self, index: int) -> StoredTensor:
         if index not in self._tensors:
-            with _reading():
-                require(0 <= index < self._table.TensorsLength(), f"there is no tensor {index}")
+            with reading():
+                self._require_tensors([index])
                 table = self._table.Tensors(index)
-                self._tensors[index] = StoredTensor(_text(table.Name()), index, table)
+                self._tensors[index] = StoredTensor(self.file, _text(table.Name()), index, table)
         return self._tensors[index]
 
-    def constant(self, index: int) -> Value:
-        tensor = self.tensor(index)
-        with _reading():
-            data, type = self.file.buffer(tensor.table.Buffer()), tensor.type
-            if tensor.table.Sparsity():
-                raise UnsupportedError(f"the tensor {tensor.name!r} is sparse")
-            require(data or not type.size, f"the tensor {tensor.name!r} is read before anything writes it")
-            require(len(data) >= type.static_bytes, f"the tensor {tensor.name!r} has too few bytes for {type}")
-            array = np.frombuffer(data[: type.static_bytes], type.dtype).reshape(type.static_shape)
-            return Value(type, tensor.name, index, data=np.require(array, requirements="A"))
+
+@dataclass(frozen=True)
+class Signature:
+    """An entry point: a subgraph, with a name for some of its tensors."""
+
+    subgraph: int
+    inputs: list[tuple[str, int]]
+    outputs: list[tuple[str, int]]
 
 
 class File:
     def __init__(self, data: memoryview) -> None:
         self.data = data
-        with _reading():
+        with reading():
             self._model = tflite.Model.GetRootAs(data)
             require(self._model.Version() == 3, f"the .tflite schema version is {self._model.Version()}, not 3")
 
     def subgraph(self, index: int) -> Subgraph:
-        with _reading():
+        with reading():
             require(0 <= index < self._model.SubgraphsLength(), f"there is no subgraph {index}")
             return Subgraph(self, index, self._model.Subgraphs(index))
+
+    def signatures(self) -> dict[str, Signature]:
+        def names(stored: Any, side: str) -> list[tuple[str, int]]:
+            return [(_text(entry.Name()), entry.TensorIndex()) for entry in _tables(stored, side)]
+
+        with reading():
+            return {
+                _text(stored.SignatureKey()): Signature(
+                    stored.SubgraphIndex(), names(stored, "Inputs"), names(stored, "Outputs")
+                )
+                for stored in _tables(self._model, "SignatureDefs")
+            }
+
+    def metadata(self, name: str) -> memoryview | None:
+        """The buffer that the file lists under this name."""
+        with reading():
+            entries = (entry for entry in _tables(self._model, "Metadata") if _text(entry.Name()) == name)
+            return next((self.buffer(entry.Buffer()) for entry in entries), None)
 
     def operator_name(self, index: int) -> str:
         require(index < self._model.OperatorCodesLength(), f"there is no operator code {index}")

@@ -8,53 +8,90 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ulna.errors import UnsupportedError
-from ulna.formats.tflite.file import File, Subgraph
+from ulna.formats.tflite.flow import Flow
 from ulna.formats.tflite.rows import ROWS, Call
 from ulna.formats.translation import Layer, Translator
-from ulna.graph import TensorType, Value, require
+from ulna.graph import TensorType, Value, constant, require
 from ulna.graph.rewrite import apply
 from ulna.ops.movement import Reinterpret
 
 
 class SubgraphTranslator(Translator[int]):
+    """`batch` is the number of items that a model made for one item is given."""
+
     format = "tflite"
 
-    def __init__(self, file: File, subgraph: Subgraph, values: Mapping[int, Value]) -> None:
+    def __init__(self, flow: Flow, values: Mapping[int, Value], batch: int) -> None:
         super().__init__(values)
-        self.file, self.subgraph = file, subgraph
+        self.flow, self.batch = flow, batch
 
     def stored(self, key: int) -> Value:
-        return self.subgraph.constant(key)
+        tensor = self.flow.tensor(key)
+        # Every layer that reads a tensor without a type is refused, so any value will do for it.
+        return constant(np.float32(0)) if tensor.refusal else tensor.constant()
 
     def refusal(self, layer: Layer[int]) -> str | None:
-        return None if layer.source.operator in ROWS else "Ulna does not have this operator"
+        if layer.source.operator not in ROWS:
+            return "Ulna does not have this operator"
+        tensors = (self.flow.tensor(key) for key in (*layer.inputs, *layer.outputs) if key is not None)
+        return next((tensor.refusal for tensor in tensors if tensor.refusal), None)
 
     def declared_type(self, key: int) -> TensorType | None:
-        try:
-            return self.subgraph.tensor(key).type
-        except UnsupportedError:
-            return None
+        tensor = self.flow.tensor(key)
+        return None if tensor.refusal else tensor.type
 
     def bookmark(
         self, layers: Sequence[Layer[int]], inputs: Sequence[int], outputs: Sequence[int]
     ) -> tuple[bytes, Any]:
-        positions = tuple(layer.source.index for layer in layers)
-        return bytes(self.file.data), (self.subgraph.index, positions, tuple(inputs), tuple(outputs))
+        subgraph, positions = self.flow.subgraph, tuple(layer.source.index for layer in layers)
+        place = (subgraph.index, tuple(self.flow.given_handles.items()), self.batch)
+        return bytes(subgraph.file.data), (*place, positions, tuple(inputs), tuple(outputs))
 
     def convert(self, layer: Layer[int], inputs: Sequence[Value | None]) -> Sequence[Value | None]:
-        keys = [key for key in layer.outputs if key is not None]
-        results = ROWS[layer.source.operator](Call(self, layer, inputs, [self.subgraph.tensor(k).type for k in keys]))
+        written = self.flow.effects[layer.source.index].written
+        own = layer.outputs[: len(layer.outputs) - len(written)]
+        keys = [key for key in own if key is not None]
+        call = Call(self, layer, inputs, [self.flow.tensor(key).type for key in keys])
+        results = ROWS[layer.source.operator](call)
         values = [results] if isinstance(results, Value) else results
-        require(len(values) == len(keys) == len(layer.outputs), f"it has {len(values)} output(s), not {len(keys)}")
-        return [self._as_declared(value, key) for value, key in zip(values, keys, strict=True)]
+        require(len(values) == len(keys) == len(own), f"it has {len(values)} output(s), not {len(keys)}")
+        outputs = [self._as_declared(value, key) for value, key in zip(values, keys, strict=True)]
+        return [*outputs, *(call.written.get(position, inputs[position]) for position in written)]
+
+    def inner(
+        self, callee: Flow, arguments: Sequence[Value], variables: Mapping[str, Value]
+    ) -> tuple[list[Value], dict[str, Value]]:
+        """The outputs of a subgraph that a layer runs, and the variables as it leaves them."""
+        inputs = {
+            key: relabeled(value, callee.tensor(key).type) for key, value in zip(callee.inputs, arguments, strict=True)
+        }
+        return run_flow(callee, inputs, variables, callee.outputs, self.batch)
 
     def _as_declared(self, value: Value, key: int) -> Value:
-        """LiteRT moves codes without looking at scales, so the declared quantization is the one that counts."""
-        tensor = self.subgraph.tensor(key)
-        require(value.dtype == tensor.type.dtype, f"it gives {value.dtype}, but the file says {tensor.type.dtype}")
-        if value.element != tensor.type.element:
-            value = apply(Reinterpret(tensor.type.quantization), value)
+        tensor = self.flow.tensor(key)
+        value = relabeled(value, tensor.type)
         if value.index is None:
-            value.name, value.index = tensor.name, key
+            value.name, value.index = tensor.name, tensor.index
         return value
+
+
+def relabeled(value: Value, declared: TensorType) -> Value:
+    """LiteRT moves codes without looking at scales, so the declared quantization is the one that counts."""
+    require(value.dtype == declared.dtype, f"it gives {value.dtype}, but the file says {declared.dtype}")
+    return value if value.element == declared.element else apply(Reinterpret(declared.quantization), value)
+
+
+def run_flow(
+    flow: Flow, inputs: Mapping[int, Value], variables: Mapping[str, Value], wanted: Sequence[int], batch: int
+) -> tuple[list[Value], dict[str, Value]]:
+    """The wanted tensors of a subgraph, and the variables as it leaves them."""
+    values = {**inputs, **{key: variables[name] for name, key in flow.first.items()}}
+    computed = {key for layer in flow.layers for key in layer.outputs}
+    for key in wanted:
+        if key not in computed and (refusal := flow.tensor(key).refusal):
+            raise UnsupportedError(refusal)
+    results = SubgraphTranslator(flow, values, batch).translate(flow.layers, [*wanted, *flow.last.values()])
+    return results[: len(wanted)], {**variables, **dict(zip(flow.last, results[len(wanted) :], strict=True))}

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import tflite
 
 from ulna.errors import UnsupportedError
-from ulna.formats.tflite.file import enumeration
-from ulna.formats.translation import Layer, Translator, known
+from ulna.formats.tflite.file import StoredTensor, enumeration
+from ulna.formats.tflite.flow import Effects
+from ulna.formats.translation import Layer, known
 from ulna.graph import Element, TensorType, Value, require
 from ulna.graph.rewrite import apply
 from ulna.ops.elementwise import Clamp
 from ulna.ops.windows import Window
+
+if TYPE_CHECKING:
+    from ulna.formats.tflite.subgraph import SubgraphTranslator
 
 CLAMPS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 _ACTIVATIONS = enumeration(tflite.ActivationFunctionType)
@@ -26,11 +30,12 @@ _ACTIVATIONS = enumeration(tflite.ActivationFunctionType)
 class Call:
     """One operator of the file, with its inputs translated."""
 
-    translator: Translator[int]
+    translator: SubgraphTranslator
     layer: Layer[int]
     inputs: Sequence[Value | None]
     declared: Sequence[TensorType]
     """The outputs as the file has them. Their elements count; their shapes may be stale."""
+    written: dict[int, Value] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -50,6 +55,17 @@ class Call:
         assert value
         return value
 
+    @property
+    def operands(self) -> list[Value]:
+        """All inputs, where none is optional."""
+        return [self[position] for position in range(len(self.inputs))]
+
+    def stored(self, position: int) -> StoredTensor:
+        """The file's record of an input that is present."""
+        key = self.layer.inputs[position]
+        assert key is not None
+        return self.translator.flow.tensor(key)
+
     def integers(self, position: int) -> list[int]:
         """An input that is a parameter, flattened."""
         require(self[position].dtype.kind in "iu", f"input {position} must hold integers")
@@ -57,6 +73,28 @@ class Call:
 
     def options(self, schema_table: Any) -> SimpleNamespace:
         return self.layer.content.options(schema_table)
+
+    def custom_options(self) -> dict[str, Any]:
+        """A custom operator's options, where they are a FlexBuffers map. Their types are the file's choice."""
+        return self.layer.content.custom_options()
+
+    @property
+    def custom_bytes(self) -> bytes:
+        return self.layer.content.custom_bytes
+
+    @property
+    def intermediates(self) -> list[Element]:
+        """The types that the file gives to values inside the operator."""
+        return [tensor.type.element for tensor in self.layer.content.intermediates]
+
+    @property
+    def effects(self) -> Effects:
+        return self.translator.flow.effects[self.layer.source.index]
+
+    def write(self, position: int, value: Value) -> None:
+        """Give a new value to the input that is a variable, for later layers and the next run."""
+        require(position in self.effects.written, f"input {position} must be a variable")
+        self.written[position] = value
 
 
 Row: TypeAlias = Callable[[Call], Value | Sequence[Value]]

@@ -1,39 +1,232 @@
-"""Operators that rearrange a tensor."""
+"""Operators that rearrange a tensor, or describe its shape."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 import tflite
 
-from ulna.formats.tflite.rows.call import Call, axis_of, row
-from ulna.graph import Value, require
+from ulna.formats.tflite.rows.call import Call, activated, row
+from ulna.graph import Element, Value, constant, require
+from ulna.graph.dimensions import broadcast, product
 from ulna.graph.rewrite import apply
-from ulna.ops.movement import Pad, Reinterpret, Reshape, resolve_shape
+from ulna.ops import layouts
+from ulna.ops.movement import Broadcast, Pad, PadMode, Reinterpret
+from ulna.ops.windows import Padding
+
+
+def as_output(call: Call, x: Value) -> Value:
+    """The codes of x under the output's quantization: LiteRT moves them without looking at scales."""
+    return x if x.element == call.result else apply(Reinterpret(call.result.quantization), x)
+
+
+def _scalar(call: Call, position: int) -> int:
+    values = call.integers(position)
+    require(len(values) == 1, f"input {position} must be one integer")
+    return values[0]
+
+
+def _pairs(call: Call, position: int) -> Padding:
+    widths = call.integers(position)
+    require(len(widths) % 2 == 0, f"input {position} must hold pairs")
+    return tuple(zip(widths[::2], widths[1::2], strict=True))
 
 
 @row("RESHAPE")
 def reshape(call: Call) -> Value:
     operand = call.optional(1)
-    if operand and operand.rank == 1 and operand.dtype == np.int32:
-        shape = call.integers(1)
+    if operand and operand.rank == 1 and operand.dtype in (np.int32, np.int64):
+        shape, is_stored = call.integers(1), bool(call.stored(1).content)
     else:
-        shape = call.options(tflite.ReshapeOptions).NewShape
+        shape, is_stored = call.options(tflite.ReshapeOptions).NewShape, True
         shape = [] if shape == [0] else shape  # Old converters wrote a scalar so.
-    return apply(Reshape(resolve_shape(tuple(shape), call[0].type)), call[0])
+    if is_stored and _was_frozen_for_one_item(call, shape):
+        shape = [shape[0] * call.translator.batch, *shape[1:]]
+    return layouts.reshape(call[0], shape)
+
+
+def _was_frozen_for_one_item(call: Call, shape: Sequence[int]) -> bool:
+    """Whether a reshape now gets a batch along its first axis that its target shape does not allow for."""
+    batch, x, stored = call.translator.batch, call[0], call.stored(0)
+    if batch == 1 or not shape or shape[0] == -1 or not x.rank:
+        return False
+    leading = stored.type.shape[0] if stored.type.rank == x.rank else 1
+    if x.shape[0] != leading * batch:
+        return False
+    # A converter that left the first axis open meant a -1 elsewhere to take it in.
+    return 0 not in stored.open_axes if -1 in shape else product(shape) * batch == x.type.size
 
 
 @row("SQUEEZE")
 def squeeze(call: Call) -> Value:
-    x = call[0]
-    axes = {axis_of(x, axis) for axis in call.options(tflite.SqueezeOptions).SqueezeDims}
-    axes = axes or {axis for axis, extent in enumerate(x.type.static_shape) if extent == 1}
-    return apply(Reshape(tuple(extent for axis, extent in enumerate(x.shape) if axis not in axes)), x)
+    return layouts.squeeze(call[0], call.options(tflite.SqueezeOptions).SqueezeDims or None)
 
 
-@row("PAD")
+@row("EXPAND_DIMS")
+def expand_dims(call: Call) -> Value:
+    return layouts.expand_dims(call[0], _scalar(call, 1))
+
+
+@row("TRANSPOSE")
+def transpose(call: Call) -> Value:
+    return layouts.transpose(call[0], call.integers(1))
+
+
+@row("DENSIFY")
+def densify(call: Call) -> Value:
+    """Sparse constants are dense once they are read."""
+    return call[0]
+
+
+@row("PAD", "PADV2")
 def pad(call: Call) -> Value:
-    x, widths = call[0], call.integers(1)
-    require(len(widths) == 2 * x.rank, f"{x.type} needs {2 * x.rank} widths of padding, not {len(widths)}")
-    if x.element != call.result:  # LiteRT copies the codes, and fills with the output's zero point.
-        x = apply(Reinterpret(call.result.quantization), x)
-    return apply(Pad(tuple(zip(widths[::2], widths[1::2], strict=True))), x)
+    x, fill = as_output(call, call[0]), call.optional(2)
+    if not fill:
+        return apply(Pad(_pairs(call, 1)), x)
+    require(fill.dtype == x.dtype and fill.type.size == 1, f"cannot pad {x.type} with {fill.type}")
+    if fill.data is not None:
+        return apply(Pad(_pairs(call, 1), x.element.decode(fill.data).item()), x)
+    padding, fill = _pairs(call, 1), layouts.reshape(as_output(call, fill), ())
+    Pad(padding).infer(x.type)
+    for axis, pair in enumerate(padding):
+        before, after = (apply(Broadcast((*x.shape[:axis], width, *x.shape[axis + 1 :])), fill) for width in pair)
+        x = x if pair == (0, 0) else layouts.concatenate([before, x, after], axis)
+    return x
+
+
+@row("MIRROR_PAD")
+def mirror_pad(call: Call) -> Value:
+    modes = {tflite.MirrorPadMode.REFLECT: PadMode.REFLECT, tflite.MirrorPadMode.SYMMETRIC: PadMode.SYMMETRIC}
+    mode = call.options(tflite.MirrorPadOptions).Mode
+    require(mode in modes, "the mode is neither REFLECT nor SYMMETRIC")
+    return apply(Pad(_pairs(call, 1), mode=modes[mode]), call[0])
+
+
+@row("CONCATENATION")
+def concatenation(call: Call) -> Value:
+    """LiteRT rescales uint8 inputs. It refuses int8 and int16 ones that would need it; Ulna rescales those too."""
+    options, quantized = call.options(tflite.ConcatenationOptions), call.result.quantization
+    parts = [x if quantized and x.element.quantization else as_output(call, x) for x in call.operands]
+    return activated(layouts.concatenate(parts, options.Axis, call.result), options)
+
+
+@row("PACK")
+def pack(call: Call) -> Value:
+    options = call.options(tflite.PackOptions)
+    require(options.ValuesCount == len(call.inputs), f"it packs {len(call.inputs)} values, not {options.ValuesCount}")
+    return layouts.stack([as_output(call, x) for x in call.operands], options.Axis)
+
+
+@row("UNPACK")
+def unpack(call: Call) -> list[Value]:
+    x, axis = call[0], call.options(tflite.UnpackOptions).Axis
+    extent = int(x.shape[layouts.normalized_axis(axis, x.rank)])
+    require(extent == len(call.declared), f"cannot unpack axis {axis} of {x.type} into {len(call.declared)} outputs")
+    return layouts.unstack(x, axis)
+
+
+@row("SPLIT")
+def split(call: Call) -> list[Value]:
+    return layouts.split(call[1], len(call.declared), _scalar(call, 0))
+
+
+@row("SPLIT_V")
+def split_v(call: Call) -> list[Value]:
+    return layouts.split(call[0], call.integers(1), _scalar(call, 2))
+
+
+@row("SLICE")
+def slice_(call: Call) -> Value:
+    x, starts, sizes = call[0], call.integers(1), call.integers(2)
+    require(len(starts) == len(sizes) == x.rank, f"a slice must name each axis of {x.type}")
+    counts = [
+        extent - start if size == -1 else size for extent, start, size in zip(x.shape, starts, sizes, strict=True)
+    ]
+    return layouts.slice_axes(x, {axis: (starts[axis], counts[axis], 1) for axis in range(x.rank)})
+
+
+@row("STRIDED_SLICE")
+def strided_slice(call: Call) -> Value:
+    x, options = call[0], call.options(tflite.StridedSliceOptions)
+    begin, end, strides = call.integers(1), call.integers(2), call.integers(3)
+    if options.Offset:  # The end is a distance from the beginning.
+        require(not options.EllipsisMask | options.NewAxisMask, "an offset end cannot go with new or skipped axes")
+        ends = zip(begin, end, x.shape, strict=False)
+        end = [length + (start + int(extent) if start < 0 else start) for start, length, extent in ends]
+    return layouts.strided_slice(
+        x,
+        begin,
+        end,
+        strides,
+        begin_mask=options.BeginMask,
+        end_mask=options.EndMask,
+        ellipsis_mask=options.EllipsisMask,
+        new_axis_mask=options.NewAxisMask,
+        shrink_axis_mask=options.ShrinkAxisMask,
+    )
+
+
+@row("REVERSE_V2")
+def reverse(call: Call) -> Value:
+    return layouts.reverse(call[0], call.integers(1))
+
+
+@row("TILE")
+def tile(call: Call) -> Value:
+    return layouts.tile(call[0], call.integers(1))
+
+
+@row("BROADCAST_TO")
+def broadcast_to(call: Call) -> Value:
+    return apply(Broadcast(tuple(call.integers(1))), call[0])
+
+
+@row("FILL")
+def fill(call: Call) -> Value:
+    return apply(Broadcast(tuple(call.integers(0))), layouts.reshape(call[1], ()))
+
+
+@row("ZEROS_LIKE")
+def zeros_like(call: Call) -> Value:
+    return apply(Broadcast(call[0].shape), constant(np.zeros((), call.result.dtype)))
+
+
+@row("SPACE_TO_DEPTH")
+def space_to_depth(call: Call) -> Value:
+    return layouts.space_to_depth(call[0], call.options(tflite.SpaceToDepthOptions).BlockSize)
+
+
+@row("DEPTH_TO_SPACE")
+def depth_to_space(call: Call) -> Value:
+    return layouts.depth_to_space(call[0], call.options(tflite.DepthToSpaceOptions).BlockSize)
+
+
+@row("SPACE_TO_BATCH_ND")
+def space_to_batch(call: Call) -> Value:
+    return layouts.space_to_batch(as_output(call, call[0]), call.integers(1), _pairs(call, 2))
+
+
+@row("BATCH_TO_SPACE_ND")
+def batch_to_space(call: Call) -> Value:
+    return layouts.batch_to_space(call[0], call.integers(1), _pairs(call, 2))
+
+
+def _sizes(sizes: object, result: Element) -> Value:
+    require(result.dtype in (np.int32, np.int64), f"sizes must be int32 or int64, not {result.dtype}")
+    return constant(np.array(sizes, np.int64).astype(result.dtype))
+
+
+@row("SHAPE")
+def shape(call: Call) -> Value:
+    return _sizes(call[0].type.static_shape, call.result)
+
+
+@row("RANK")
+def rank(call: Call) -> Value:
+    return _sizes(call[0].rank, call.result)
+
+
+@row("BROADCAST_ARGS")
+def broadcast_args(call: Call) -> Value:
+    return _sizes(broadcast(tuple(call.integers(0)), tuple(call.integers(1))), call.result)

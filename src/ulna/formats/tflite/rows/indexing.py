@@ -1,0 +1,108 @@
+"""Operators that take or make indices."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import tflite
+
+from ulna.formats.tflite.rows.call import Call, axis_of, row
+from ulna.formats.tflite.rows.movement import as_output
+from ulna.formats.translation import known
+from ulna.graph import Quantization, Value, constant, require
+from ulna.graph.rewrite import apply
+from ulna.graph.types import is_float
+from ulna.ops import layouts
+from ulna.ops.elementwise import Arithmetic, Binary, Convert
+from ulna.ops.indexing import Gather, GatherND, Merge, OneHot, Range, ReverseSequence, ScatterND, UpdateSlice, nonzero
+from ulna.ops.movement import Broadcast, Reinterpret, channel_axis
+
+
+def _codes(x: Value) -> Value:
+    return apply(Reinterpret(None), x) if x.element.quantization else x
+
+
+@row("GATHER")
+def gather(call: Call) -> Value:
+    x, indices, options = call[0], call[1], call.options(tflite.GatherOptions)
+    batch_rank = options.BatchDims + indices.rank if options.BatchDims < 0 else options.BatchDims
+    return apply(Gather(axis_of(x, options.Axis), batch_rank), x if x.element == call.result else _codes(x), indices)
+
+
+@row("GATHER_ND")
+def gather_nd(call: Call) -> Value:
+    return apply(GatherND(), call[0], call[1])
+
+
+@row("EMBEDDING_LOOKUP")
+def embedding_lookup(call: Call) -> Value:
+    """A quantized table stays quantized: only the rows that are looked up become floats."""
+    indices, table = call[0], call[1]
+    require(indices.rank == 1 and table.rank >= 2, f"cannot look up {indices.type} in {table.type}")
+    rows = apply(Gather(), _codes(table), indices)
+    if not is_float(call.result.dtype):
+        return rows
+    if is_float(table.dtype):
+        return rows if rows.dtype == call.result.dtype else apply(Convert(call.result), rows)
+    require(table.element.quantization, "an integer table has no scale")
+    require(channel_axis(table.element) in (None, 0), "a table may have a scale for each row, but not each column")
+    if table.dtype == np.uint8:  # Old converters stored signed codes as uint8, and LiteRT still reads them so.
+        table = constant(known(table).view(np.int8), Quantization(table.element.scales(1), 0, 0))
+        rows = apply(Gather(), _codes(table), indices)
+    scales = constant(table.element.scales(table.rank))
+    scales = scales if channel_axis(table.element) is None else apply(Gather(), scales, indices)
+    steps = apply(Convert(scales.element), apply(Reinterpret(Quantization(1)), rows))
+    real = apply(Binary(Arithmetic.MULTIPLY), steps, scales)
+    return real if real.dtype == call.result.dtype else apply(Convert(call.result), real)
+
+
+@row("SCATTER_ND")
+def scatter_nd(call: Call) -> Value:
+    """LiteRT starts from the stored value 0 and adds codes, whatever they stand for."""
+    indices, updates = call[0], _codes(call[1])
+    zeros = apply(Broadcast(tuple(call.integers(2))), constant(np.zeros((), updates.dtype)))
+    return apply(ScatterND(merge=Merge.ADD), zeros, indices, updates)
+
+
+@row("DYNAMIC_UPDATE_SLICE")
+def dynamic_update_slice(call: Call) -> Value:
+    return apply(UpdateSlice(), as_output(call, call[0]), as_output(call, call[1]), call[2])
+
+
+@row("REVERSE_SEQUENCE")
+def reverse_sequence(call: Call) -> Value:
+    options = call.options(tflite.ReverseSequenceOptions)
+    return apply(ReverseSequence(options.BatchDim, options.SeqDim), call[0], call[1])
+
+
+@row("ONE_HOT")
+def one_hot(call: Call) -> Value:
+    indices, depth = call[0], call.integers(1)
+    require(len(depth) == 1, "the depth must be one integer")
+    axis = layouts.normalized_axis(call.options(tflite.OneHotOptions).Axis, indices.rank + 1)
+    return apply(OneHot(depth[0], axis), indices, as_output(call, call[2]), as_output(call, call[3]))
+
+
+@row("RANGE")
+def range_(call: Call) -> Value:
+    dtype = call.result.dtype
+    require(
+        dtype in (np.int32, np.int64, np.float32)
+        and all(call[i].dtype == dtype and call[i].type.size == 1 for i in range(3)),
+        "start, limit and delta must be three numbers of the output's type: int32, int64 or float32",
+    )
+    start, limit, step = (known(call[position]).item() for position in range(3))
+    problem = f"cannot count from {start} to {limit} in steps of {step}"
+    require(step != 0 and (limit - start) * step >= 0, problem)
+    if is_float(dtype):
+        with np.errstate(all="ignore"):
+            steps = (np.float32(limit) - np.float32(start)) / np.float32(step)
+        require(np.isfinite(steps), problem)
+        return apply(Range(start, math.ceil(steps), step, dtype))
+    return apply(Range(start, -((start - limit) // step), step, dtype))
+
+
+@row("WHERE")
+def where(call: Call) -> Value:
+    return nonzero(_codes(call[0]))
