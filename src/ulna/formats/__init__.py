@@ -75,5 +75,14 @@ def _has_armnn_root(data: memoryview) -> bool:
     return fields + 2 > len(data) or int.from_bytes(data[fields : fields + 2], "little") in (10, 12)
 
 
+def open_axes(data: memoryview, signature: str | None) -> dict[str, tuple[int, ...]]:
+    """For each input, the axes whose extent in the graph is only an example. Only TFLite has such."""
+    if identify(data) != "tflite":
+        return {}
+    from ulna.formats import tflite
+
+    return tflite.open_axes(data, signature)
+
+
 def importer(format: str) -> Importer:
     return cast(Importer, importlib.import_module(f"{__name__}.{format}"))

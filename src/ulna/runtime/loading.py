@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ulna import backends as backend_registry
 from ulna import cache, formats, system
@@ -45,17 +49,29 @@ def load(
     if isinstance(source, Graph):
         compiled = compile_model(fix_shapes(source, shapes), chosen)
     else:
-        data, path = read_source(source)
-        settings = [(backend.name, backend.options, backend.fingerprint()) for backend in chosen]
-        key = cache.key(data, repr((settings, shapes, signature)))
-        if not (compiled := cache.fetch(key)):
-            compiled = compile_model(import_graph(data, path, shapes, signature), chosen)
-            cache.store(key, compiled)
+        compiled = _compile_file(*read_source(source), chosen, signature, shapes)
     for entry in compiled.pipeline.placement:
         if entry.declined:
             reasons = "; ".join(f"{name}: {reason}" for name, reason in entry.declined)
             log.info("%s %r falls back to %s (%s)", entry.operator, entry.layer, entry.backend, reasons)
-    return Model(compiled, chosen)
+    if compiled.original is None:
+        return Model(compiled, chosen)
+    return Model(compiled, chosen, functools.partial(_compile_file, compiled.original.data, None, chosen, signature))
+
+
+def _compile_file(
+    data: memoryview, path: Path | None, backends: Sequence[Backend], signature: str | None, shapes: Shapes
+) -> CompiledModel:
+    settings = [(backend.name, backend.options, backend.fingerprint()) for backend in backends]
+    key = cache.key(data, repr((settings, shapes, signature)))
+    if not (compiled := cache.fetch(key)):
+        compiled = compile_model(import_graph(data, path, shapes, signature), backends)
+        open_axes = {name: axes for name, axes in formats.open_axes(data, signature).items() if name not in shapes}
+        if any(open_axes.values()):
+            inputs = tuple(replace(spec, open_axes=open_axes.get(spec.name, ())) for spec in compiled.inputs)
+            compiled = replace(compiled, inputs=inputs, original=np.array(data, np.uint8))
+        cache.store(key, compiled)
+    return compiled
 
 
 def create_backends(names: Sequence[str], options: Options) -> list[Backend]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,6 +27,11 @@ class TensorSpec(Record):
     dtype: np.dtype[Any]
     shape: tuple[int | str, ...]
     quantization: Quantization | None = None
+    open_axes: tuple[int, ...] = ()
+    """Axes of an input whose extent in `shape` is only the file's default, as a -1 in a TFLite shape signature.
+
+    The first run with another extent compiles the model for it. The outputs' shapes are for the default.
+    """
 
     def quantize(self, real: ArrayLike) -> Array:
         """Real numbers in this tensor's stored type, rounded and saturated if it is quantized."""
@@ -52,6 +58,12 @@ class CompiledModel(Record):
     outputs: tuple[TensorSpec, ...]
     initial_state: tuple[Array, ...]
     pipeline: Pipeline
+    original: Array | None = None
+    """The model's file, if an input has open axes."""
+
+
+Resize: TypeAlias = Callable[[dict[str, tuple[int, ...]]], CompiledModel]
+_RESIZES_KEPT = 16
 
 
 class Model:
@@ -65,21 +77,22 @@ class Model:
     """In the file's order, duplicates kept."""
     placement: tuple[Placement, ...]
 
-    def __init__(self, compiled: CompiledModel, backends: Sequence[Backend]) -> None:
+    def __init__(self, compiled: CompiledModel, backends: Sequence[Backend], resize: Resize | None = None) -> None:
         self.inputs, self.outputs = compiled.inputs, compiled.outputs
         self.placement = compiled.pipeline.placement
         self._runner: Runner = compiled.pipeline.start(backends)
+        self._resized_runner = resize and _resized_runners(compiled, backends, resize)
         self._output_names = [spec.name for spec in self.outputs]
         self._initial_state = self._state = list(compiled.initial_state)
         self._state_lock = threading.Lock()
 
     def run(self, inputs: Mapping[str, ArrayLike] | ArrayLike) -> dict[str, Array]:
         """Run on arrays by name, or on a bare array if there is one input. The caller owns the results."""
-        arrays = self._checked(inputs)
+        arrays, runner = self._checked(inputs)
         if not self._initial_state:
-            return dict(zip(self._output_names, self._runner(arrays, _NO_SIZES)))  # noqa: B905
+            return dict(zip(self._output_names, runner(arrays, _NO_SIZES)))  # noqa: B905
         with self._state_lock:
-            results = self._runner(arrays + self._state, _NO_SIZES)
+            results = runner(arrays + self._state, _NO_SIZES)
             self._state = results[len(self.outputs) :]
         return dict(zip(self._output_names, results, strict=False))
 
@@ -90,7 +103,7 @@ class Model:
 
     def close(self) -> None:
         """Release the model's code and memory. Runs in progress finish first."""
-        self._runner = _closed
+        self._runner, self._resized_runner = _closed, None
 
     def __enter__(self) -> Self:
         return self
@@ -101,8 +114,8 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model: {', '.join(map(str, self.inputs))} -> {', '.join(map(str, self.outputs))}>"
 
-    def _checked(self, inputs: Any) -> list[Array]:
-        specs = self.inputs
+    def _checked(self, inputs: Any) -> tuple[list[Array], Runner]:
+        specs, resized_runner = self.inputs, None
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             if len(specs) != 1:
                 raise InputError(f"pass the inputs as a dict by name: the model takes {self._expected()}")
@@ -114,10 +127,12 @@ class Model:
             if type(array) is not np.ndarray or array.dtype != spec.dtype or array.shape != spec.shape:
                 self._check_names(inputs)
                 array = _conformed(spec, array, sizes)
+                if spec.open_axes and array.shape != spec.shape:
+                    resized_runner = self._resized_runner
             arrays.append(array)
         if len(inputs) != len(specs):
             self._check_names(inputs)
-        return arrays
+        return arrays, resized_runner(tuple([array.shape for array in arrays])) if resized_runner else self._runner
 
     def _check_names(self, inputs: Mapping[str, Any]) -> None:
         names = [spec.name for spec in self.inputs]
@@ -137,6 +152,21 @@ def _closed(*_: object) -> list[Array]:
     raise Error("the model is closed")
 
 
+def _resized_runners(
+    default: CompiledModel, backends: Sequence[Backend], resize: Resize
+) -> Callable[[tuple[tuple[int, ...], ...]], Runner]:
+    names, state_shapes = [spec.name for spec in default.inputs], [array.shape for array in default.initial_state]
+
+    @functools.lru_cache(_RESIZES_KEPT)
+    def runner(shapes: tuple[tuple[int, ...], ...]) -> Runner:
+        compiled = resize(dict(zip(names, shapes, strict=True)))
+        if [array.shape for array in compiled.initial_state] != state_shapes:
+            raise InputError("inputs of these shapes do not fit the model's state; load it with them as `shapes`")
+        return compiled.pipeline.start(backends)
+
+    return runner
+
+
 def _conformed(spec: TensorSpec, given: Any, sizes: dict[str, int]) -> Array:
     """An array for spec, or an error. Python numbers have no type of their own, and take the input's."""
     try:
@@ -148,8 +178,8 @@ def _conformed(spec: TensorSpec, given: Any, sizes: dict[str, int]) -> Array:
             typed = array.astype(spec.dtype)
         array = typed if is_float(spec.dtype) or np.array_equal(typed, array) else array
     fits = array.ndim == len(spec.shape) and all(
-        size == (sizes.setdefault(extent, size) if isinstance(extent, str) else extent)
-        for extent, size in zip(spec.shape, array.shape, strict=True)
+        axis in spec.open_axes or size == (sizes.setdefault(extent, size) if isinstance(extent, str) else extent)
+        for axis, (extent, size) in enumerate(zip(spec.shape, array.shape, strict=True))
     )
     if array.dtype != spec.dtype or not fits:
         problem = f"expected the input {spec}, but got {array.dtype}{list(array.shape)}"

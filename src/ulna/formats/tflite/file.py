@@ -46,16 +46,7 @@ def reading() -> Iterator[None]:
     """The generated accessors trust every offset, and fail in these ways on a wrong one."""
     try:
         yield
-    except (
-        struct.error,
-        ValueError,
-        TypeError,
-        IndexError,
-        KeyError,
-        OverflowError,
-        AttributeError,
-        RecursionError,
-    ) as error:
+    except (struct.error, ValueError, TypeError, LookupError, OverflowError, AttributeError, RecursionError) as error:
         raise ModelError("the .tflite file is damaged or cut short") from error
 
 

@@ -187,11 +187,6 @@ def fill(call: Call) -> Value:
     return apply(Broadcast(tuple(call.integers(0))), layouts.reshape(call[1], ()))
 
 
-@row("ZEROS_LIKE")
-def zeros_like(call: Call) -> Value:
-    return apply(Broadcast(call[0].shape), constant(np.zeros((), call.result.dtype)))
-
-
 @row("SPACE_TO_DEPTH")
 def space_to_depth(call: Call) -> Value:
     return layouts.space_to_depth(call[0], call.options(tflite.SpaceToDepthOptions).BlockSize)

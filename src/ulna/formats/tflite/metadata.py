@@ -1,0 +1,127 @@
+"""What a .tflite file says about preparing its inputs and naming its results.
+
+A flatbuffer of its own, in the buffer "TFLITE_METADATA", describes each input and output, and refers by name to
+files in a zip archive at the end of the model. Its few fields that matter here are read by slot.
+"""
+
+from __future__ import annotations
+
+import io
+import struct
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from flatbuffers.number_types import Float32Flags, Uint8Flags
+from flatbuffers.table import Table
+
+from ulna.errors import ModelError
+from ulna.formats.tflite.file import File, reading
+from ulna.graph import require
+
+_MODEL_SUBGRAPHS = 3
+_SUBGRAPH_INPUTS, _SUBGRAPH_OUTPUTS = 2, 3
+_TENSOR_PROCESS_UNITS, _TENSOR_FILES = 4, 6
+_UNIT_KIND, _UNIT_OPTIONS, _NORMALIZATION = 0, 1, 1
+_MEAN, _STD = 0, 1
+_FILE_NAME, _FILE_KIND, _AXIS_LABELS, _VALUE_LABELS = 0, 2, 2, 3
+_LARGEST_LABEL_FILE = 64 << 20
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """The real input is (pixel - mean) / std, for pixels from 0 to 255. There is one entry, or one a channel."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Labels:
+    names: tuple[str, ...]
+    of_values: bool
+    """Whether the tensor holds class numbers. Otherwise it has a score for each class along an axis."""
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """One entry for each of the model's inputs, and for each of its outputs."""
+
+    normalizations: tuple[Normalization | None, ...]
+    labels: tuple[Labels | None, ...]
+
+
+def read_metadata(data: memoryview) -> Metadata:
+    """Every entry is None if the file has no metadata."""
+    file = File(data)
+    subgraph = file.subgraph(0)
+    with reading():
+        stored = file.metadata("TFLITE_METADATA")
+        described = _tables(Table(stored, struct.unpack_from("<I", stored)[0]), _MODEL_SUBGRAPHS) if stored else []
+
+        def tensors(slot: int, indices: Sequence[int]) -> list[Table | None]:
+            tables = _tables(described[0], slot) if described else []
+            return [tables[position] if position < len(tables) else None for position in range(len(indices))]
+
+        return Metadata(
+            tuple(tensor and _normalization(tensor) for tensor in tensors(_SUBGRAPH_INPUTS, subgraph.inputs)),
+            tuple(tensor and _labels(tensor, data) for tensor in tensors(_SUBGRAPH_OUTPUTS, subgraph.outputs)),
+        )
+
+
+def _normalization(tensor: Table) -> Normalization | None:
+    for unit in _tables(tensor, _TENSOR_PROCESS_UNITS):
+        if _byte(unit, _UNIT_KIND) == _NORMALIZATION and (offset := _offset(unit, _UNIT_OPTIONS)):
+            options = Table(unit.Bytes, unit.Indirect(unit.Pos + offset))
+            mean, std = _floats(options, _MEAN) or (0.0,), _floats(options, _STD) or (1.0,)
+            require(np.isfinite(mean + std).all() and all(std), f"cannot normalize with mean {mean} and std {std}")
+            return Normalization(mean, std)
+    return None
+
+
+def _labels(tensor: Table, data: memoryview) -> Labels | None:
+    """The first list of labels; any others are translations. It may be named but not packed with the model."""
+    for entry in _tables(tensor, _TENSOR_FILES):
+        kind, offset = _byte(entry, _FILE_KIND), _offset(entry, _FILE_NAME)
+        if kind in (_AXIS_LABELS, _VALUE_LABELS) and offset:
+            content = _packed_file(data, entry.String(entry.Pos + offset).decode(errors="replace"))
+            if content is not None:
+                lines = (line.decode(errors="replace").strip() for line in content.splitlines())
+                return Labels(tuple(lines), of_values=kind == _VALUE_LABELS)
+    return None
+
+
+def _packed_file(data: memoryview, name: str) -> bytes | None:
+    stream = io.BytesIO(data)
+    try:
+        if not zipfile.is_zipfile(stream):
+            return None
+        with zipfile.ZipFile(stream) as archive:
+            if name not in archive.namelist():
+                return None
+            require(archive.getinfo(name).file_size <= _LARGEST_LABEL_FILE, f"the label file {name!r} is too large")
+            return archive.read(name)
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
+        raise ModelError(f"the files packed with the model are damaged: {error}") from error
+
+
+def _offset(table: Table, slot: int) -> int:
+    return table.Offset(4 + 2 * slot)
+
+
+def _byte(table: Table, slot: int) -> int:
+    return table.GetSlot(4 + 2 * slot, 0, Uint8Flags)
+
+
+def _floats(table: Table, slot: int) -> tuple[float, ...]:
+    offset = _offset(table, slot)
+    return tuple(table.GetVectorAsNumpy(Float32Flags, offset).tolist()) if offset else ()
+
+
+def _tables(table: Table, slot: int) -> list[Table]:
+    if not (offset := _offset(table, slot)):
+        return []
+    start = table.Vector(offset)
+    return [Table(table.Bytes, table.Indirect(start + 4 * index)) for index in range(table.VectorLen(offset))]
