@@ -51,7 +51,8 @@ class FixedPointLSTM(LSTM):
             if type := getattr(given, name):
                 require(type.dtype == dtype, f"the {name.replace('_', ' ')} must be {dtype}, not {type.dtype}")
                 symmetric = name in ("x", "hidden") or not any(type.quantization.zero_points)
-                require(symmetric and type.quantization.axis in (None, 0), f"cannot compute with {type.element}")
+                by_row = type.quantization.axis in (None, type.rank - 1 if name == "peepholes" else 0)
+                require(symmetric and by_row, f"cannot compute with {type.element}")
         activations = (self.gate_activation, self.activation, self.output_activation, self.gate_clip)
         require(activations == (SIGMOID, TANH, TANH, None), "integer gates have only sigmoid and tanh, unclipped")
         require(not given.lengths, "an integer LSTM takes no sequence lengths")
@@ -75,7 +76,7 @@ class FixedPointLSTM(LSTM):
         scales = self.gate_scales or (2.0**-GATE_FRACTION_BITS,) * self.gate_count
         present = [scale for gate, scale in zip(self.gates, scales, strict=True) if gate != "c" or not of_peepholes]
         step = 2.0 ** (self.cell_integer_bits(operand) - 15) if of_peepholes else operand.scale
-        return weights.scales(1) * np.float32(step) / np.repeat(np.array(present, np.float32), units)
+        return weights.scales(2).ravel() * np.float32(step) / np.repeat(np.array(present, np.float32), units)
 
     @property
     def product_ratio(self) -> float:
@@ -118,7 +119,7 @@ class FixedPointLSTM(LSTM):
             if peepholes and name != "c":
                 own = self.block(name, units, of_peepholes=True)
                 ratios = self.gate_ratios(memory.element, peepholes.element, units, of_peepholes=True)[own]
-                sums = _saturate(sums + rescale(cell * peepholes.array[own], ratios))
+                sums = _saturate(sums + rescale(cell * peepholes.array[..., own], ratios))
             if gains:
                 scales = np.broadcast_to(gains.element.scales(1), gains.shape)[rows]
                 normalized = _normalize(sums, self.least_variance(scales[0]))

@@ -38,7 +38,7 @@ def _joined(negative: Array, at_zero: int, positive: Array) -> Array:
 
 
 def _product(left: Array | int, right: Array) -> Array:
-    return (right * left + 2**14) >> 15
+    return np.right_shift(right * left + 2**14, 15)
 
 
 def _exp_of_negative(integer_bits: int) -> Array:

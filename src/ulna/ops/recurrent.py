@@ -10,6 +10,7 @@ import numpy as np
 
 from ulna.graph import Element, Operator, Quantization, Shape, Tensor, TensorType, Value, constant, require
 from ulna.graph.dimensions import assume_equal
+from ulna.ops.dynamic_range import DynamicRange
 from ulna.ops.elementwise import is_real, require_one_scale
 from ulna.ops.unary import Function, Unary
 from ulna.records import Array
@@ -40,7 +41,7 @@ class Operands(NamedTuple, Generic[T]):
     cell: T | None = None
     """`LSTM`: [batch, units]."""
     peepholes: T | None = None
-    """`LSTM`: [(gates - 1) * units], by which each gate but "c" sees the cell."""
+    """`LSTM`: [(gates - 1) * units], or such a row for each sequence, by which all gates but "c" see the cell."""
     gains: T | None = None
     """`LSTM`: [gates * units]. Each gate is then normalized and multiplied by these, before it gets its bias."""
     projection: T | None = None
@@ -70,6 +71,8 @@ class Recurrent(Operator):
     """Of the candidate for the new state."""
     gate_clip: float | None = None
     """A bound on the magnitude of what each gate's activation takes."""
+    dynamic_range: DynamicRange | None = None
+    """How each row is rounded to int8 before a matrix multiplies it, if it is."""
 
     @property
     def gate_count(self) -> int:
@@ -87,6 +90,8 @@ class Recurrent(Operator):
         units = rows // self.gate_count
         width = int(hidden.shape[1]) if given.projection else units
         require(units and width and rows % self.gate_count == 0, f"{weights} is not {self.gate_count} gates' weights")
+        own_rows = given.peepholes.shape[:-1] if given.peepholes else ()
+        require(own_rows in ((), (1,), (batch,)), "the peepholes do not fit the batch")
         shapes: Operands[Shape] = Operands(
             x.shape,
             (rows, features),
@@ -95,7 +100,7 @@ class Recurrent(Operator):
             (batch, width),
             lengths=(batch,),
             cell=(batch, units),
-            peepholes=(rows - units,),
+            peepholes=(*own_rows, rows - units),
             gains=(rows,),
             projection=(width, units),
             projection_bias=(width,),
@@ -110,6 +115,7 @@ class Recurrent(Operator):
                     type.dtype.kind in "iu" if name == "lengths" else is_real(type.element), f"{what} cannot be {type}"
                 )
         require_one_scale(x, *given.states)
+        require(not self.dynamic_range or x.dtype == np.float32, f"cannot quantize {x} dynamically")
         for setting in vars(self).values():
             if isinstance(setting, Unary):
                 probe = Element(np.dtype(np.float32)).of_shape(())
@@ -136,6 +142,15 @@ class Recurrent(Operator):
     def leave(self, numbers: Array, element: Element) -> Array:
         return element.encode(numbers)
 
+    def affine(self, weights: Tensor, bias: Tensor | None, rows: slice = slice(None)) -> Callable[[Array], Array]:
+        matrix, offsets = weights.real()[rows].T, bias.real()[rows] if bias else 0
+
+        def multiply(x: Array) -> Array:
+            steps, scale = self.dynamic_range.quantize(x, (1,)) if self.dynamic_range else (x, 1)
+            return steps @ matrix * scale + offsets
+
+        return multiply
+
     def gate(self, activation: Unary, sums: Array) -> Array:
         return _activate(activation, _clip(sums, self.gate_clip))
 
@@ -148,11 +163,6 @@ def _clip(x: Array, bound: float | None) -> Array:
     return x if bound is None else np.clip(x, -bound, bound)
 
 
-def _affine(weights: Tensor, bias: Tensor | None, rows: slice = slice(None)) -> Callable[[Array], Array]:
-    matrix, offsets = weights.real()[rows].T, bias.real()[rows] if bias else 0
-    return lambda x: x @ matrix + offsets
-
-
 @dataclass(frozen=True)
 class RNN(Recurrent):
     """hidden = activation(weights @ x + recurrent_weights @ hidden + bias)."""
@@ -162,7 +172,7 @@ class RNN(Recurrent):
         return 1
 
     def stepper(self, operands: Operands[Tensor]) -> Step:
-        forward, backward = _affine(operands.weights, operands.bias), _affine(operands.recurrent_weights, None)
+        forward, backward = self.affine(operands.weights, operands.bias), self.affine(operands.recurrent_weights, None)
         return lambda x, hidden: (self.gate(self.activation, forward(x) + backward(hidden)),)
 
 
@@ -182,9 +192,9 @@ class GRU(Recurrent):
 
     def stepper(self, operands: Operands[Tensor]) -> Step:
         split = 2 * operands.hidden.shape[1]
-        forward = _affine(operands.weights, operands.bias)
+        forward = self.affine(operands.weights, operands.bias)
         to_gates, to_candidate = (
-            _affine(operands.recurrent_weights, operands.recurrent_bias, rows)
+            self.affine(operands.recurrent_weights, operands.recurrent_bias, rows)
             for rows in (slice(split), slice(split, None))
         )
 
@@ -233,8 +243,8 @@ class LSTM(Recurrent):
         return super().infer(*types)
 
     def stepper(self, operands: Operands[Tensor]) -> Step:
-        forward, backward = _affine(operands.weights, None), _affine(operands.recurrent_weights, None)
-        project = _affine(operands.projection, operands.projection_bias) if operands.projection else None
+        forward, backward = self.affine(operands.weights, None), self.affine(operands.recurrent_weights, None)
+        project = self.affine(operands.projection, operands.projection_bias) if operands.projection else None
         bias, peepholes, gains = (t.real() if t else None for t in (operands.bias, operands.peepholes, operands.gains))
 
         def gate(name: str, all_sums: Array, cell: Array) -> Array:
@@ -243,7 +253,7 @@ class LSTM(Recurrent):
             rows = self.block(name, cell.shape[1])
             sums = all_sums[:, rows]
             if peepholes is not None and name != "c":
-                sums = sums + cell * peepholes[self.block(name, cell.shape[1], of_peepholes=True)]
+                sums = sums + cell * peepholes[..., self.block(name, cell.shape[1], of_peepholes=True)]
             if gains is not None:
                 deviation = np.sqrt(sums.var(1, keepdims=True) + NORMALIZATION_EPSILON)
                 sums = (sums - sums.mean(1, keepdims=True)) / deviation * gains[rows]
