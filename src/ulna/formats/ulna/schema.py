@@ -57,8 +57,9 @@ def storable_classes() -> dict[str, type[Record]]:
 
 
 @functools.cache
-def field_types(kind: type[Record]) -> dict[str, Any]:
-    """The annotation of each stored field."""
+def field_types(name: str) -> dict[str, Any]:
+    """The annotation of each stored field of a class."""
+    kind = storable_classes()[name]
     if kind is Graph:
         return _GRAPH_FIELDS
     if issubclass(kind, Choice):
@@ -102,12 +103,11 @@ def _decode(data: Any, arrays: Sequence[Array]) -> Any:
 
 def _record(name: str, fields: dict[str, Any]) -> Any:
     require(name in storable_classes(), f"it holds a {name!r}, which only a newer Ulna could have written")
-    kind = storable_classes()[name]
-    annotations = field_types(kind)
+    annotations = field_types(name)
     for field, value in fields.items():
         require(field in annotations, f"{name} has a field {field!r}, which only a newer Ulna could have written")
         require(_conforms(value, annotations[field]), f"the field {field} of {name} is of the wrong type")
-    record = kind.from_stored_fields(fields)
+    record = storable_classes()[name].from_stored_fields(fields)
     if isinstance(record, Graph):
         _check_graph(record)
     # Formulas are compared in their canonical form, which arithmetic restores.

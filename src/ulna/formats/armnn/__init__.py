@@ -1,0 +1,19 @@
+"""The Arm NN importer. `file` reads a flatbuffer into a `Network`; `translate` needs only the latter."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ulna.errors import Error
+from ulna.formats import Shapes
+from ulna.formats.armnn.file import read_network
+from ulna.formats.armnn.translator import resume, translate
+from ulna.graph import Graph
+
+__all__ = ["read", "resume", "translate"]
+
+
+def read(data: memoryview, *, shapes: Shapes, signature: str | None, folder: Path | None) -> Graph:
+    if signature is not None:
+        raise Error("an .armnn file has no signatures")
+    return translate(read_network(data), shapes)
