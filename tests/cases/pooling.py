@@ -11,13 +11,10 @@ WINDOWS = {
 
 
 def cases():
-    for operator in ("AVERAGE_POOL_2D", "MAX_POOL_2D"):
-        for dtype in NUMBER_TYPES:
+    for operator in ("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D"):
+        for dtype in ["float32"] if operator == "L2_POOL_2D" else [*NUMBER_TYPES, "int16"]:
             for variant, (shape, size, strides, padding, fused) in WINDOWS.items():
                 settings = options("Pool2D", padding=padding, fusedActivationFunction=fused)
-                (settings.filterHeight, settings.filterWidth), (settings.strideH, settings.strideW) = (
-                    size,
-                    strides,
-                )
+                (settings.filterHeight, settings.filterWidth), (settings.strideH, settings.strideW) = size, strides
                 x, y = activation(dtype, shape, 8, -11), activation(dtype, (), 8, -11)
                 yield Case(f"{operator.lower()}_{variant}_{dtype}", [Layer(operator, [x], [y], settings)])

@@ -10,8 +10,9 @@ import numpy as np
 from ulna.graph import Element, Operator, Tensor, TensorType, require
 from ulna.graph.dimensions import assume_equal
 from ulna.ops.elementwise import require_one_scale
+from ulna.ops.integer_math import inverse_square_root
 from ulna.ops.reduction import checked_result, is_real, require_axes
-from ulna.ops.rounding import high_product, multiply_twice_rounded, rounding_shift
+from ulna.ops.rounding import multiply_twice_rounded
 from ulna.records import Array
 
 
@@ -84,7 +85,7 @@ class L2Normalize(Operator):
             squares = np.square(values).sum(self.axis, keepdims=True)
             return result.encode(values / np.sqrt(np.maximum(squares, self.epsilon)))
         codes = x.centered()
-        multiplier, exponent = fixed_point_inverse_root(np.square(codes).sum(self.axis, keepdims=True))
+        multiplier, exponent = inverse_square_root(np.square(codes).sum(self.axis, keepdims=True))
         # The two types apply the output's factor of 128 on different sides of a rounding.
         codes, exponent = (codes << 7, exponent) if result.dtype.kind == "u" else (codes, exponent + 7)
         return result.saturate(multiply_twice_rounded(codes, multiplier, exponent) + result.zero_point)
@@ -119,15 +120,3 @@ class LocalResponseNormalize(Operator):
                 sums[:-distance] += terms[distance:]
             squares = np.moveaxis(sums, 0, axis)
         return (self.result or x.element).encode(values * (self.bias + self.alpha * squares) ** -self.beta)
-
-
-def fixed_point_inverse_root(x: Array) -> tuple[Array, Array]:
-    """1 / sqrt(x) as a Q31 multiplier and an exponent, by five Newton steps in Q3.28. Zero counts as one."""
-    pairs = (29 - np.frexp(x)[1].astype(np.int64)) // 2  # Of bits, that bring x into [2**27, 2**29).
-    half = rounding_shift(((x << np.maximum(2 * pairs, 0)) >> np.maximum(-2 * pairs, 0)) >> 1, 1)
-    guess = np.full(np.shape(x), 1 << 28)
-    for _ in range(5):
-        cube = np.minimum(high_product(high_product(guess, guess), guess) << 6, 2**31 - 1)
-        guess = (high_product(guess, 3 << 27) - high_product(half, cube)) << 3
-    multiplier, exponent = high_product(guess, round(2**30.5)), pairs - 11
-    return np.where(x <= 1, 2**31 - 1, multiplier << np.maximum(exponent, 0)), np.minimum(exponent, 0)

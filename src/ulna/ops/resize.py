@@ -182,11 +182,7 @@ class Resize(Operator):
         values = x.array if copies else x.real().astype(np.float64)
         for which, axis in enumerate(self.axes):
             indices, weights = self.taps(which, x.shape[axis])
-            if copies:
-                values = values.take(indices[0], axis)
-            else:
-                terms = zip(indices, weights, strict=True)
-                values = np.asarray(sum(values.take(i, axis) * _along(axis, w, values) for i, w in terms))
+            values = values.take(indices[0], axis) if copies else _blend(values, axis, indices, weights)
         if not copies:
             plain_integers = result.dtype.kind in "iu" and not result.quantization
             values = result.saturate(round_half_away(values)) if plain_integers else result.encode(values)
@@ -195,29 +191,40 @@ class Resize(Operator):
             values = np.where((position < 0) | (position > x.shape[axis] - 1), result.encode(self.fill), values)
         return values
 
+    def fixed_point_taps(self, which: int, extent: int) -> tuple[Array, Array]:
+        """The two `taps` for signed codes. Their weights have `FRACTION_BITS`."""
+        size, one = int(self.sizes[which]), 1 << FRACTION_BITS
+        less = self.coordinates in ALIGNED and size > 1
+        step = (one * (extent - less) + (size - less) // 2) // (size - less)
+        position = np.arange(size) * step + (step // 2 - one // 2) * (self.coordinates in HALF_PIXELS)
+        low, fraction = np.divmod(np.clip(position, 0, (extent - 1) * one), one)
+        return np.stack([low, np.minimum(low + 1, extent - 1)]), np.stack([one - fraction, fraction])
+
+    def float32_taps(self, which: int, extent: int) -> tuple[Array, Array]:
+        """The two `taps` for unsigned codes, where the last bit of a weight can decide a tie."""
+        position = self.positions(which, extent)
+        low = np.maximum(np.floor(position), 0)
+        indices = np.clip([low, np.ceil(position)], 0, extent - 1).astype(np.int64)
+        return indices, np.stack([1 - (position - low), position - low])
+
     def _on_signed_codes(self, codes: Array) -> Array:
-        values, one = codes.astype(np.int64), 1 << FRACTION_BITS
-        for axis, size in zip(self.axes, map(int, self.sizes), strict=True):
-            extent, less = codes.shape[axis], self.coordinates in ALIGNED and size > 1
-            step = (one * (extent - less) + (size - less) // 2) // (size - less)
-            position = np.arange(size) * step + (step // 2 - one // 2) * (self.coordinates in HALF_PIXELS)
-            low, fraction = np.divmod(np.clip(position, 0, (extent - 1) * one), one)
-            first, second = values.take(low, axis), values.take(low + 1, axis, mode="clip")
-            values = first * one + (second - first) * _along(axis, fraction, values)
+        values = codes.astype(np.int64)
+        for which, axis in enumerate(self.axes):
+            values = _blend(values, axis, *self.fixed_point_taps(which, codes.shape[axis]))
         return rounding_shift(values, 2 * FRACTION_BITS)
 
     def _on_unsigned_codes(self, codes: Array) -> Array:
-        neighbours = []
-        for which, axis in enumerate(self.axes):
-            position = self.positions(which, codes.shape[axis])
-            low = np.maximum(np.floor(position), 0)
-            fraction = _along(axis, position - low, codes)
-            neighbours.append([(low.astype(np.int64), 1 - fraction), (np.ceil(position).astype(np.int64), fraction)])
-        total: Any = np.float32(0)
-        for (column, across), (row, down) in itertools.product(*reversed(neighbours)):
-            corner = codes.take(row, self.axes[0], mode="clip").take(column, self.axes[1], mode="clip")
-            total = total + corner * down * across
+        rows, columns = (zip(*self.float32_taps(i, codes.shape[axis]), strict=True) for i, axis in enumerate(self.axes))
+        (vertical, horizontal), total = self.axes, np.zeros((), np.float32)
+        for (column, across), (row, down) in itertools.product(columns, rows):
+            corner = codes.take(row, vertical).take(column, horizontal)
+            total = total + corner * _along(vertical, down, codes) * _along(horizontal, across, codes)
         return np.asarray(total + 0.5)
+
+
+def _blend(values: Array, axis: int, indices: Array, weights: Array) -> Array:
+    taps = zip(indices, weights, strict=True)
+    return np.asarray(sum(values.take(index, axis) * _along(axis, weight, values) for index, weight in taps))
 
 
 def _along(axis: int, numbers: Array, like: Array) -> Array:

@@ -1,27 +1,71 @@
-"""Reductions and softmax."""
+"""Reductions, running sums and selection by order."""
 
 from __future__ import annotations
 
 import tflite
 
 from ulna.formats.tflite.rows.call import Call, axis_of, row
-from ulna.graph import Value
-from ulna.graph.rewrite import apply
-from ulna.ops.movement import Reshape
-from ulna.ops.reduction import Reduce, Reduction
-from ulna.ops.softmax import Softmax
+from ulna.graph import Value, require
+from ulna.graph.rewrite import apply, apply_many
+from ulna.ops.ordering import ArgExtreme, TopK
+from ulna.ops.reduction import CumulativeSum, Reduce, Reduction, SegmentReduce, without_axes
+
+_REDUCTIONS = {
+    "MEAN": Reduction.MEAN,
+    "SUM": Reduction.SUM,
+    "REDUCE_PROD": Reduction.PRODUCT,
+    "REDUCE_MAX": Reduction.MAXIMUM,
+    "REDUCE_MIN": Reduction.MINIMUM,
+    "REDUCE_ANY": Reduction.ANY,
+    "REDUCE_ALL": Reduction.ALL,
+}
+_SEGMENT_REDUCTIONS = {
+    "UNSORTED_SEGMENT_SUM": Reduction.SUM,
+    "UNSORTED_SEGMENT_PROD": Reduction.PRODUCT,
+    "UNSORTED_SEGMENT_MAX": Reduction.MAXIMUM,
+    "UNSORTED_SEGMENT_MIN": Reduction.MINIMUM,
+}
 
 
-@row("MEAN")
+def _integer(call: Call, position: int) -> int:
+    numbers = call.integers(position)
+    require(len(numbers) == 1, f"input {position} must hold one integer")
+    return numbers[0]
+
+
+@row(*_REDUCTIONS)
 def reduce(call: Call) -> Value:
     x = call[0]
-    axes = tuple(sorted({axis_of(x, axis) for axis in call.integers(1)}))
-    reduced = apply(Reduce(Reduction.MEAN, axes, call.result), x)
-    if call.options(tflite.ReducerOptions).KeepDims:
-        return reduced
-    return apply(Reshape(tuple(extent for axis, extent in enumerate(x.shape) if axis not in axes)), reduced)
+    axes = tuple(sorted({axis_of(x, axis) for axis in call.integers(1) if x.rank}))  # A scalar ignores them.
+    reduced = apply(Reduce(_REDUCTIONS[call.name], axes, call.result), x)
+    return reduced if call.options(tflite.ReducerOptions).KeepDims else without_axes(reduced, axes)
 
 
-@row("SOFTMAX")
-def softmax(call: Call) -> Value:
-    return apply(Softmax(call[0].rank - 1, call.options(tflite.SoftmaxOptions).Beta, call.result), call[0])
+@row("ARG_MAX", "ARG_MIN")
+def arg_extreme(call: Call) -> Value:
+    axis = axis_of(call[0], _integer(call, 1))
+    return without_axes(apply(ArgExtreme(axis, call.name == "ARG_MAX", call.result.dtype), call[0]), [axis])
+
+
+@row("TOPK_V2")
+def top_k(call: Call) -> tuple[Value, ...]:
+    require(len(call.declared) == 2, "it must have two outputs")
+    return apply_many(TopK(axis_of(call[0], -1), _integer(call, 1), index_type=call.declared[1].dtype), call[0])
+
+
+@row("CUMSUM")
+def cumulative_sum(call: Call) -> Value:
+    options = call.options(tflite.CumsumOptions)
+    return apply(CumulativeSum(axis_of(call[0], _integer(call, 1)), options.Exclusive, options.Reverse), call[0])
+
+
+@row("SEGMENT_SUM")
+def segment_sum(call: Call) -> Value:
+    ids = call.integers(1)
+    require(ids == sorted(ids) and min(ids, default=0) >= 0, "segment ids must be in order, and not negative")
+    return apply(SegmentReduce(Reduction.SUM, max(ids, default=-1) + 1), call[0], call[1])
+
+
+@row(*_SEGMENT_REDUCTIONS)
+def unsorted_segments(call: Call) -> Value:
+    return apply(SegmentReduce(_SEGMENT_REDUCTIONS[call.name], _integer(call, 2)), call[0], call[1])
