@@ -12,29 +12,29 @@ from ulna.records import Array
 
 
 def saturated(values: Array, dtype: DType) -> Array:
-    """The integers of a type that are nearest to the values, once truncated. NaN becomes zero."""
+    """The integers of a type that are nearest to the values, once truncated. NaN becomes the largest."""
     low, high = code_range(dtype)
     if values.dtype.kind in "iu":
         own_low, own_high = code_range(values.dtype)
         return np.clip(values, max(low, own_low), min(high, own_high)).astype(dtype)
-    values = np.nan_to_num(values.astype(np.float64))
-    inside = np.where(values >= high, 0, np.maximum(values, low)).astype(dtype)
-    return np.where(values >= high, dtype.type(high), inside)
+    values = values.astype(np.float64)
+    inside = np.where(values < high, np.maximum(values, low), 0).astype(dtype)
+    return np.where(values < high, inside, dtype.type(high))
 
 
 @dataclass(frozen=True)
 class Cast(Operator):
     """Converts stored values, whatever scale and zero point either side has. See `Convert` for real numbers.
 
-    Anything but zero is true. By default a float truncates, and an integer wraps as in C. A float beyond
-    the range of int32, or of a wider result, saturates there first, and NaN becomes zero.
+    Anything but zero is true. On the way to an integer type a float truncates and saturates, NaN becomes
+    the largest value, and another integer wraps.
     """
 
     result: Element
     rounds: bool = False
     """Whether a float goes to the nearest integer, ties away from zero, as Arm NN's do to a quantized type."""
     saturates: bool = False
-    """Whether a value beyond the result's range becomes its limit, as in Arm NN."""
+    """Whether an integer beyond the result's range becomes its limit too, as in Arm NN."""
 
     def infer(self, x: TensorType) -> TensorType:
         require(
@@ -43,17 +43,12 @@ class Cast(Operator):
         )
         return self.result.of_shape(x.shape)
 
-    @property
-    def limiting_type(self) -> DType:
-        """The integer type at whose limits a float saturates."""
-        return self.result.dtype if self.saturates or self.result.dtype.itemsize >= 4 else np.dtype(np.int32)
-
     def evaluate(self, x: Tensor) -> Array:
         values, dtype = Element(x.array.dtype).decode(x.array), self.result.dtype
         if values.dtype.kind == "c" and dtype.kind not in "cb":
             values = values.real
         if dtype.kind in "iu" and is_float(values.dtype):
-            values = saturated(round_half_away(values) if self.rounds else values, self.limiting_type)
+            values = saturated(round_half_away(values) if self.rounds else values, dtype)
         elif dtype.kind in "iu" and values.dtype.kind in "iu" and self.saturates:
             values = saturated(values, dtype)
         return values.astype(dtype)

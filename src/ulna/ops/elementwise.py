@@ -14,7 +14,7 @@ from ulna.errors import InputError
 from ulna.graph import Element, Operator, Tensor, TensorType, require
 from ulna.graph.dimensions import broadcast
 from ulna.graph.types import code_range, is_float
-from ulna.ops.rounding import rescale
+from ulna.ops.rounding import bit_length, fixed_point, fixed_point_reciprocal, high_product, rescale, rounding_shift
 from ulna.records import Array, Choice
 
 Bounds: TypeAlias = tuple[float, float]
@@ -110,6 +110,7 @@ class Arithmetic(Choice):
 
 DIVISIONS = (Arithmetic.DIVIDE, Arithmetic.FLOOR_DIVIDE, Arithmetic.MODULO, Arithmetic.REMAINDER)
 DIVISION_BY_ZERO = "an integer is divided by zero"
+_BASIC = (Arithmetic.ADD, Arithmetic.SUBTRACT, Arithmetic.MULTIPLY, Arithmetic.DIVIDE)
 _LOGICAL = (Arithmetic.AND, Arithmetic.OR, Arithmetic.XOR)
 _SHIFTS = (Arithmetic.SHIFT_LEFT, Arithmetic.SHIFT_RIGHT)
 
@@ -153,9 +154,9 @@ _FUNCTIONS: dict[Arithmetic, Callable[[Array, Array], Array]] = {
 
 @dataclass(frozen=True)
 class Binary(Operator):
-    """Arithmetic with broadcasting. Plain integers wrap, and dividing one by zero is an `InputError`.
+    """Arithmetic with broadcasting. The inputs have one type, except that any quantized types may meet.
 
-    The inputs have one type, except that any quantized types may meet.
+    Plain integers wrap. Dividing by zero is an `InputError` for them and in fixed point.
     """
 
     function: Arithmetic
@@ -193,14 +194,25 @@ class Binary(Operator):
         result = self.result or left
         if self.method is not QuantizedMethod.FIXED_POINT or not result.quantization:
             return False
-        if not left.dtype == right.dtype == result.dtype or left.dtype not in (np.int8, np.uint8, np.int16):
+        if left.dtype != result.dtype or left.dtype not in (np.int8, np.uint8, np.int16):
             return False
-        return self.function in (Arithmetic.ADD, Arithmetic.SUBTRACT, Arithmetic.MULTIPLY)
+        if self.function is Arithmetic.PRELU:
+            return right.dtype.itemsize == 1
+        if self.function is Arithmetic.SQUARED_DIFFERENCE:
+            return left.dtype == right.dtype and left.dtype.itemsize == 1
+        return left.dtype == right.dtype and self.function in _BASIC
 
     def _steps(self, left: Tensor, right: Tensor) -> Array:
+        """The fixed-point result, less its zero point."""
         a, b = left.centered(), right.centered()
-        if self.function is Arithmetic.MULTIPLY:
-            return rescale(a * b, self.product_ratio(left.element, right.element))
+        match self.function:
+            case Arithmetic.MULTIPLY:
+                return rescale(a * b, self.product_ratio(left.element, right.element))
+            case Arithmetic.DIVIDE:
+                return _fixed_point_quotient(a, b, self.quotient_ratio(left.element, right.element))
+            case Arithmetic.PRELU:
+                kept = rescale(a, left.element.scale / (self.result or left.element).scale)
+                return np.where(a < 0, rescale(a * b, self.product_ratio(left.element, right.element)), kept)
         headroom, left_ratio, right_ratio, sum_ratio = self.sum_ratios(left.element, right.element)
         terms = rescale(a << headroom, left_ratio), rescale(b << headroom, right_ratio)
         return rescale(_FUNCTIONS[self.function](*terms), sum_ratio)
@@ -209,16 +221,32 @@ class Binary(Operator):
         """The factor from a product of codes to output steps."""
         return left.scale * right.scale / (self.result or left).scale
 
+    def quotient_ratio(self, left: Element, right: Element) -> float:
+        """The factor from a quotient of codes to output steps."""
+        return left.scale / (right.scale * (self.result or left).scale)
+
     def sum_ratios(self, left: Element, right: Element) -> tuple[int, float, float, float]:
         """A left shift for both inputs, the factors that bring each to a common scale, and the one back."""
-        headroom = 20 if left.dtype.itemsize == 1 else 15
+        squares = self.function is Arithmetic.SQUARED_DIFFERENCE
+        headroom = 7 if squares else 20 if left.dtype.itemsize == 1 else 15
         common = 2 * max(left.scale, right.scale)
-        return (
-            headroom,
-            left.scale / common,
-            right.scale / common,
-            common / ((self.result or left).scale * 2**headroom),
-        )
+        step = (common / 2**headroom) ** (2 if squares else 1)
+        return headroom, left.scale / common, right.scale / common, step / (self.result or left).scale
+
+
+def _fixed_point_quotient(a: Array, b: Array, ratio: float) -> Array:
+    """a / b * ratio, as a product of the reciprocal of b with a, shifted as far left as it can go.
+
+    For quotients under half a step LiteRT shifts right by 32 or more, which C leaves undefined. Here they are zero.
+    """
+    if a.size and not b.all():
+        raise InputError(DIVISION_BY_ZERO)
+    a = a * np.sign(b)
+    reciprocal, places = fixed_point_reciprocal(np.abs(b), 31)
+    headroom = 31 - bit_length(np.where(a < 0, ~a, a))
+    multiplier, exponent = fixed_point(ratio)
+    scaled = high_product(high_product(a << headroom, reciprocal), multiplier)
+    return rounding_shift(scaled, np.clip(places + headroom - exponent, 0, 62))
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class Compare(Operator):
 
     def is_fixed_point(self, left: Element, right: Element) -> bool:
         """Whether LiteRT's rule is both asked for and defined. Otherwise real values are compared."""
-        narrow = all(e.quantization and e.dtype.itemsize == 1 and e.scale < 1 for e in (left, right))
+        narrow = all(e.quantization and e.dtype.itemsize <= 2 and e.scale < 1 for e in (left, right))
         return narrow and self.method is QuantizedMethod.FIXED_POINT
 
     def evaluate(self, left: Tensor, right: Tensor) -> Array:

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulna.graph import Element, Operator, Tensor, TensorType, require
+from ulna.graph.types import code_range
+from ulna.ops import unary_kernels
 from ulna.ops.cast import saturated
-from ulna.ops.elementwise import QuantizedMethod, is_real, require_one_scale
+from ulna.ops.elementwise import QuantizedMethod, clamp, is_real, require_one_scale
 from ulna.records import Array, Choice
 
 
@@ -179,6 +181,47 @@ class Unary(Operator):
 
     def evaluate(self, x: Tensor) -> Array:
         result, meaning = self.result_element(x.element), _MEANINGS[self.function]
+        if self.is_fixed_point(x.element) and (codes := self._by_kernel(x, result)) is not None:
+            return codes
         if is_real(x.element) or self.function in INTEGER_FUNCTIONS + _PREDICATES:
             return result.encode(meaning(x.real(), *self.parameters), ties_to_even=self.method.ties_to_even)
         return saturated(meaning(x.array.astype(np.float64), *self.parameters), result.dtype)
+
+    def is_fixed_point(self, x: Element) -> bool:
+        """Whether LiteRT's kernel is asked for, and the types are such that it may have one."""
+        result = self.result_element(x)
+        narrow = x.dtype == result.dtype and x.dtype in (np.int8, np.uint8, np.int16)
+        return self.method is QuantizedMethod.FIXED_POINT and narrow and bool(x.quantization and result.quantization)
+
+    def _by_kernel(self, x: Tensor, result: Element) -> Array | None:
+        def rounded_once(real: Array) -> Array:
+            """What a good C library gives for float32. NumPy's own float32 routines vary with the processor."""
+            return _MEANINGS[self.function](real.astype(np.float64), *self.parameters).astype(np.float32)
+
+        narrow, symmetric = x.array.dtype.itemsize == 1, x.element.zero_point == result.zero_point == 0
+        match self.function:
+            case Function.ABS:
+                return unary_kernels.magnitude(x, result)
+            case Function.LEAKY_RELU:
+                return unary_kernels.two_slopes(x, result, *self.parameters)
+            case Function.CLIP:
+                return clamp(unary_kernels.two_slopes(x, result, 1), result, (self.parameters[0], self.parameters[1]))
+            case Function.SQRT:
+                return unary_kernels.square_root(x, result)
+            case Function.HARD_SWISH if narrow:
+                return unary_kernels.hard_swish(x, result)
+            case Function.RSQRT if narrow:
+                return unary_kernels.reciprocal_square_root(x, result)
+            case Function.SIGMOID if narrow:
+                return unary_kernels.tabulated(x, result, unary_kernels.single_precision_sigmoid)
+            case Function.TANH | Function.ELU if narrow:
+                return unary_kernels.tabulated(x, result, rounded_once)
+            case Function.SIGMOID | Function.TANH if symmetric and round(math.log2(result.scale), 2) == -15:
+                return unary_kernels.int16_sigmoid(x, as_tanh=self.function is Function.TANH)
+            case Function.EXP | Function.GELU | Function.GELU_TANH if narrow or symmetric:
+                return unary_kernels.tabulated(x, result, rounded_once)
+            case Function.LOG | Function.RSQRT if narrow or symmetric:
+                limit = code_range(result.dtype)[self.function is Function.RSQRT]
+                at_zero = np.float32(limit - result.zero_point) * np.float32(result.scale)
+                return unary_kernels.tabulated(x, result, lambda real: np.where(real > 0, rounded_once(real), at_zero))
+        return None
