@@ -124,8 +124,8 @@ def _floor_divide(a: Array, b: Array) -> Array:
 
 
 def _power(base: Array, exponent: Array) -> Array:
-    if base.dtype.kind != "i":
-        return base**exponent
+    if is_float(base.dtype):
+        return np.float_power(base, exponent)
     powers = base ** np.where(exponent < 0, exponent & 1, exponent)
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, powers)
 

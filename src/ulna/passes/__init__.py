@@ -9,12 +9,14 @@ from ulna.passes.fold_activations import fold_activations
 from ulna.passes.fold_constants import fold_constants
 from ulna.passes.fold_pads import fold_pads
 from ulna.passes.merge_reshapes import merge_reshapes
+from ulna.passes.merge_tables import merge_tables
 
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
     fold_constants,
     merge_reshapes,
     fold_pads,
     fold_activations,
+    merge_tables,
 )
 
 

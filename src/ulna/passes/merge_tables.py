@@ -58,7 +58,9 @@ def _of_value(value: Value, uses: Mapping[Value, int], depth: int) -> _Table | N
 
 
 def _of_node(node: Node, uses: Mapping[Value, int], depth: int) -> _Table | None:
-    per_axis = any(v.type.quantization and v.type.quantization.axis is not None for v in (*node.operands, *node.outputs))
+    per_axis = any(
+        v.type.quantization and v.type.quantization.axis is not None for v in (*node.operands, *node.outputs)
+    )
     if per_axis or not isinstance(node.operator, _ELEMENTWISE):
         return None
     tables, arrays = [], []

@@ -76,7 +76,9 @@ def lower_compare(context: Context, node: Node, operator: Compare) -> View:
             for x in node.operands
         )
     else:
-        a, b = (context.real(x, shape).cast(np.uint8) if x.dtype == bool else context.real(x, shape) for x in node.operands)
+        a, b = (
+            context.real(x, shape).cast(np.uint8) if x.dtype == bool else context.real(x, shape) for x in node.operands
+        )
     return context.map(shape, _RELATIONS[operator.relation](a, b))
 
 

@@ -118,7 +118,9 @@ def negate(call: Call) -> Value:
 @row(*CLAMPS)
 def relu(call: Call) -> Value:
     bounds = CLAMPS[call.name]
-    return apply(Clamp(bounds) if call.result == call[0].element else Unary(Function.CLIP, bounds, call.result), call[0])
+    return apply(
+        Clamp(bounds) if call.result == call[0].element else Unary(Function.CLIP, bounds, call.result), call[0]
+    )
 
 
 @row("LEAKY_RELU")
