@@ -59,7 +59,8 @@ def linear_sum(operator: Binary, left: Element, right: Element) -> LinearSum | N
         change = offsets[:, None, None] * a[rows, 0] + offsets[:, None] * b[0, columns]
         needs.append((gap[rows, columns] + direction * change).max(axis=-1))
     best = np.unravel_index(np.argmin(needs[0] + needs[1]), needs[0].shape)
-    found = LinearSum(*map(int, nearest + offsets[list(best)]), max(int(needs[0][best]), 0), places)
+    left_factor, right_factor = map(int, nearest + offsets[list(best)])
+    found = LinearSum(left_factor, right_factor, max(int(needs[0][best]), 0), places)
 
     sums = (a * found.left + b * found.right + found.bias).astype(np.int32)
     return found if np.array_equal(result.saturate((sums >> places) + result.zero_point), codes) else None
