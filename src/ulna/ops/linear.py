@@ -202,7 +202,7 @@ class Convolution(Linear):
         space = map(int, self.window.output_space(x.shape[1:-1]))
         sums = np.zeros((len(x), *space, len(weights)), np.result_type(x, weights))
         for tap, patch in self.window.taps(x, 0):
-            sums += _mix_channels(patch, weights[:, *tap], self.groups)
+            sums += _mix_channels(patch, np.moveaxis(weights, 0, -2)[tap], self.groups)
         return sums
 
 
@@ -254,7 +254,7 @@ class TransposedConvolution(Linear):
         canvas = [max(int(n), part.stop) for n, part in zip(window.covered_space(space), kept, strict=True)]
         sums = np.zeros((len(x), *canvas, len(weights)), np.result_type(x, weights))
         for tap, positions in window.positions(space):
-            sums[:, *positions] += _mix_channels(x, weights[:, *tap], self.groups)
+            sums[:, *positions] += _mix_channels(x, np.moveaxis(weights, 0, -2)[tap], self.groups)
         return sums[:, *kept]
 
 
