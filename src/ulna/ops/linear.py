@@ -57,7 +57,8 @@ class SumOfProducts(Operator):
 
     def ratios(self, x: Element, weights: Element) -> Array:
         """For each output channel, or once for all, the float64 factor from sums to output steps."""
-        return x.scale * channel_scales(weights).astype(np.float64) / (self.result or x).scale
+        precision = np.float32 if self.rounding is Rounding.FLOAT32_EVEN else np.float64
+        return (x.scale * channel_scales(weights).astype(precision) / (self.result or x).scale).astype(np.float64)
 
     def infer(
         self,

@@ -98,7 +98,7 @@ def _transposed_convolution(call: Call, weights: Value, options: SimpleNamespace
 
 @row("Convolution2DTransposeBias")
 def mediapipe_transposed_convolution(call: Call) -> Value:
-    x, weights, stored = call[0], call[1], call.layer.content.custom_options
+    x, weights, stored = call[0], call[1], call.custom_bytes
     require(len(stored) >= _MEDIAPIPE_OPTIONS.size, "its options are cut short")
     padding, horizontal, vertical = _MEDIAPIPE_OPTIONS.unpack_from(stored)
     require(padding in (_MEDIAPIPE_SAME, _MEDIAPIPE_VALID), "the padding is neither SAME nor VALID")
