@@ -55,6 +55,9 @@ def conversions():
         values = np.append(values, [1e20, -1e20, np.nan]) if dtype == "float32" else values.astype(int).astype(dtype)
         x = Tensor(dtype, values.shape)
         yield side_by_side(f"cast_{dtype}", [Layer("CAST", [x], [Tensor(other)]) for other in types], [values])
+    x = Tensor("complex64", (3,))
+    parts = [Layer(name, [x], [Tensor("float32")]) for name in ("REAL", "IMAG", "COMPLEX_ABS")]
+    yield side_by_side("complex_parts", parts, [[3 + 4j, -1j, -2.5 + 0.1j]], falls_back=True)
 
 
 def floats():

@@ -1,14 +1,15 @@
-"""Changing the type of stored values."""
+"""Changing the type of stored values, and taking complex ones apart."""
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
 
 import numpy as np
 
 from ulna.graph import Element, Operator, Tensor, TensorType, require
 from ulna.graph.types import DType, code_range, is_float, round_half_away
-from ulna.records import Array
+from ulna.records import Array, Choice
 
 
 def saturated(values: Array, dtype: DType) -> Array:
@@ -52,3 +53,25 @@ class Cast(Operator):
         elif dtype.kind in "iu" and values.dtype.kind in "iu" and self.saturates:
             values = saturated(values, dtype)
         return values.astype(dtype)
+
+
+class Component(Choice):
+    REAL = enum.auto()
+    IMAGINARY = enum.auto()
+    MAGNITUDE = enum.auto()
+
+
+@dataclass(frozen=True)
+class ComplexPart(Operator):
+    """One real number for each complex one."""
+
+    component: Component
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.dtype.kind == "c", f"{x} is not complex")
+        return Element(np.finfo(x.dtype).dtype).of_shape(x.shape)
+
+    def evaluate(self, x: Tensor) -> Array:
+        if self.component is Component.MAGNITUDE:
+            return np.abs(x.array)
+        return x.array.real if self.component is Component.REAL else x.array.imag

@@ -14,7 +14,8 @@ from ulna.errors import InputError
 from ulna.graph import Element, Operator, Tensor, TensorType, require
 from ulna.graph.dimensions import broadcast
 from ulna.graph.types import code_range, is_float
-from ulna.ops.rounding import bit_length, fixed_point, fixed_point_reciprocal, high_product, rescale, rounding_shift
+from ulna.ops.integer_math import reciprocal
+from ulna.ops.rounding import fixed_point, high_product, rescale, rounding_shift
 from ulna.records import Array, Choice
 
 Bounds: TypeAlias = tuple[float, float]
@@ -242,10 +243,10 @@ def _fixed_point_quotient(a: Array, b: Array, ratio: float) -> Array:
     if a.size and not b.all():
         raise InputError(DIVISION_BY_ZERO)
     a = a * np.sign(b)
-    reciprocal, places = fixed_point_reciprocal(np.abs(b), 31)
-    headroom = 31 - bit_length(np.where(a < 0, ~a, a))
+    inverse, places = reciprocal(np.abs(b), 31)
+    headroom = 31 - np.frexp(np.where(a < 0, ~a, a))[1]
     multiplier, exponent = fixed_point(ratio)
-    scaled = high_product(high_product(a << headroom, reciprocal), multiplier)
+    scaled = high_product(high_product(a << headroom, inverse), multiplier)
     return rounding_shift(scaled, np.clip(places + headroom - exponent, 0, 62))
 
 

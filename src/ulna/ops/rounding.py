@@ -67,31 +67,3 @@ def rescale(values: Array, ratio: ArrayLike, rounding: Rounding = Rounding.TWICE
         case Rounding.FLOAT32_EVEN:
             rounded = np.rint(values.astype(np.float32) * np.asarray(ratio, np.float32))
     return np.clip(rounded, -(2.0**62), 2.0**62).astype(np.int64)
-
-
-def fixed_point_reciprocal(x: Array, integer_bits: int) -> tuple[Array, Array]:
-    """1 / x as a Q0.31 fraction and a right shift, by three Newton steps from the best linear guess."""
-    length = bit_length(x)
-    half = ((x << np.maximum(32 - length, 0)) >> np.maximum(length - 32, 0)) >> 1  # In [1/2, 1), Q0.31.
-    guess = round(48 / 17 * 2**29) + high_product(half, round(-32 / 17 * 2**29))
-    for _ in range(3):
-        guess = guess + (high_product(guess, (1 << 29) - high_product(half, guess)) << 2)
-    return np.minimum(guess << 1, 2**31 - 1), length + integer_bits - 32
-
-
-def fixed_point_rsqrt(x: Array) -> tuple[Array, Array]:
-    """1 / sqrt(x) of int32 values as a Q31 multiplier and an exponent, by five Newton steps. Below 2 it is 1."""
-    x = np.asarray(x, np.int64)
-    pairs = (29 - bit_length(np.maximum(x, 2))) >> 1
-    normal = (np.maximum(x, 2) << 2 * np.maximum(pairs, 0)) >> 2 * np.maximum(-pairs, 0)  # In [2**27, 2**29).
-    half, guess = rounding_shift(normal >> 1, 1), np.full_like(x, 1 << 28)  # Both Q3.28.
-    for _ in range(5):
-        cube = np.minimum(high_product(high_product(guess, guess), guess) << 6, 2**31 - 1)
-        guess = np.minimum((high_product(3 << 27, guess) - high_product(half, cube)) << 3, 2**31 - 1)
-    multiplier = high_product(guess, round(2**30.5)) << np.maximum(pairs - 11, 0)
-    return np.where(x < 2, 2**31 - 1, multiplier), np.where(x < 2, 0, np.minimum(pairs - 11, 0))
-
-
-def bit_length(x: Array) -> Array:
-    """Of integers in [0, 2**53)."""
-    return np.frexp(x)[1].astype(np.int64)

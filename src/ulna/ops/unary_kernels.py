@@ -9,13 +9,8 @@ import numpy as np
 
 from ulna.graph import Element, Tensor
 from ulna.graph.types import code_range, round_half_away
-from ulna.ops.rounding import (
-    fixed_point,
-    fixed_point_rsqrt,
-    multiply_twice_rounded,
-    rescale,
-    rounding_shift,
-)
+from ulna.ops.integer_math import inverse_square_root
+from ulna.ops.rounding import fixed_point, multiply_twice_rounded, rescale, rounding_shift
 from ulna.records import Array
 
 _INTERVALS = 512
@@ -41,7 +36,8 @@ def square_root(x: Tensor, result: Element) -> Array:
 
 def reciprocal_square_root(x: Tensor, result: Element) -> Array:
     """Of 8-bit codes. Zero and below give the largest code."""
-    steps, (multiplier, exponent) = x.centered(), fixed_point_rsqrt(x.centered())
+    steps = x.centered()
+    multiplier, exponent = inverse_square_root(np.maximum(steps, 1))
     root = multiply_twice_rounded(1, multiplier, exponent + 20)
     multiplier, exponent = fixed_point(1 / np.float64(np.sqrt(np.float32(x.element.scale)) * np.float32(result.scale)))
     codes = multiply_twice_rounded(root, multiplier, exponent - 20) + result.zero_point

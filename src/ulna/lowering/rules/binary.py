@@ -17,7 +17,8 @@ from ulna.lowering.linear_sums import linear_sum
 from ulna.lowering.rules.unary import tabulated
 from ulna.lowering.views import View
 from ulna.ops.elementwise import DIVISION_BY_ZERO, DIVISIONS, Arithmetic, Binary
-from ulna.ops.rounding import fixed_point, fixed_point_reciprocal
+from ulna.ops.integer_math import reciprocal
+from ulna.ops.rounding import fixed_point
 
 _SUMS = (Arithmetic.ADD, Arithmetic.SUBTRACT)
 _EXTREMES = (Arithmetic.MINIMUM, Arithmetic.MAXIMUM)
@@ -85,7 +86,7 @@ def _term(steps: Expression, headroom: int, ratio: float, shape: Shape) -> Expre
 
 def _quotient(a: Expression, b: Expression, ratio: float, reach: int, shape: Shape) -> Expression:
     """LiteRT's rule, for |b| < reach."""
-    reciprocals, _ = fixed_point_reciprocal(np.maximum(np.arange(reach), 1), 31)
+    reciprocals, _ = reciprocal(np.maximum(np.arange(reach), 1), 31)
     a, (multiplier, exponent) = select(b < 0, -a, a), map(int, fixed_point(ratio))
     headroom = call("leading_zeros", select(a < 0, ~a, a)) - 1
     unscaled = call("high_product", a << headroom, quantized.look_up(reciprocals.astype(np.int32), abs(b), shape))

@@ -11,7 +11,7 @@ from ulna.formats.tflite.rows.call import CLAMPS, Call, activated, row
 from ulna.graph import Element, Quantization, Value, require
 from ulna.graph.dimensions import assume_equal
 from ulna.graph.rewrite import apply
-from ulna.ops.cast import Cast
+from ulna.ops.cast import Cast, ComplexPart, Component
 from ulna.ops.elementwise import Arithmetic, Binary, Clamp, Convert, QuantizedMethod
 from ulna.ops.logic import Compare, Relation, Select
 from ulna.ops.movement import Broadcast, Reinterpret, Reshape
@@ -41,6 +41,7 @@ _UNARY = {"LOGISTIC": Function.SIGMOID, "LOGICAL_NOT": Function.NOT} | {
     name: Function[name]
     for name in "ABS CEIL COS EXP FLOOR HARD_SWISH LOG ROUND RSQRT SIGN SIN SQRT SQUARE TANH".split()  # noqa: SIM905
 }
+_COMPONENTS = {"REAL": Component.REAL, "IMAG": Component.IMAGINARY, "COMPLEX_ABS": Component.MAGNITUDE}
 _IGNORED_ACTIVATIONS = (tflite.ActivationFunctionType.TANH, tflite.ActivationFunctionType.SIGN_BIT)
 """LiteRT's arithmetic kernels accept these, and apply only activations that are bounds."""
 
@@ -165,6 +166,11 @@ def zeros_like(call: Call) -> Value:
 @row("CAST")
 def cast(call: Call) -> Value:
     return apply(Cast(call.result), call[0])
+
+
+@row(*_COMPONENTS)
+def complex_part(call: Call) -> Value:
+    return apply(ComplexPart(_COMPONENTS[call.name]), call[0])
 
 
 @row("QUANTIZE", "DEQUANTIZE")
