@@ -26,14 +26,14 @@ class Primitive:
 
     def reads(self) -> list[View]:
         views = []
-        for name, member in self._members():
+        for name, member in self.members():
             if isinstance(member, Expression):
                 views += [node.detail.view for node in walk(member) if node.function == "load"]
             elif name != "output":
                 views.append(member)
         return views
 
-    def _members(self) -> Iterator[tuple[str, Any]]:
+    def members(self) -> Iterator[tuple[str, Any]]:
         members = ((field.name, getattr(self, field.name)) for field in fields(self))
         return ((name, member) for name, member in members if isinstance(member, View | Expression))
 

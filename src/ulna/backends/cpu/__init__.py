@@ -1,16 +1,42 @@
-"""The backend that writes vector code for the processor at hand."""
+"""The backend that writes vector code for the processor at hand.
+
+Loading from the cache needs only `plan`, `schedule` and `program`, so the compiler is imported late.
+"""
 
 from __future__ import annotations
 
 from ulna.backends import Backend, Program, Support
+from ulna.backends.cpu import llvm, targets
+from ulna.backends.cpu.plan import Plan
+from ulna.backends.cpu.program import CpuProgram
+from ulna.errors import UnsupportedError
 from ulna.graph import Graph, Node
+from ulna.graph.dimensions import UndecidableError
+from ulna.records import Record
 
 
 class CpuBackend(Backend):
     name = "cpu"
 
     def supports(self, node: Node) -> Support:
-        return Support("there is no kernel")
+        from ulna.lowering.lower import lower_alone
+
+        try:
+            lower_alone(node)
+        except UndecidableError:
+            pass
+        except UnsupportedError as error:
+            return Support(str(error))
+        return Support()
 
     def compile(self, graph: Graph) -> Program:
-        raise NotImplementedError
+        from ulna.backends.cpu.compiler import Compilation
+
+        return self.restore(Compilation(graph, targets.host()).plan())
+
+    def restore(self, saved: Record) -> Program:
+        assert isinstance(saved, Plan)
+        return CpuProgram(saved, self.options.threads)
+
+    def fingerprint(self) -> str:
+        return f"{targets.host().machine} {llvm.version()}"

@@ -1,0 +1,54 @@
+"""The words that Python and the native runtime share. Each is an int64, pointers included."""
+
+from __future__ import annotations
+
+import enum
+
+LINE = 8
+"""The words in a cache line. Whatever threads contend for has a line of its own."""
+
+
+class Job(enum.IntEnum):
+    """One run of a table."""
+
+    TABLE = 0
+    KERNELS = 1
+    BASES = 2
+    BASE_COUNT = 3
+    SCRATCH_BYTES = 4
+    THREADS = 5
+    CLAIMS = 6
+    """A line for each task, which holds the `RUN` in which a thread last took it."""
+    POOL = 7
+    RUN = 8
+    STATUS = 9
+    DONE = 2 * LINE
+    JOINED = 3 * LINE
+    LEFT = 3 * LINE + 1
+    WORDS = 4 * LINE
+
+
+class Pool(enum.IntEnum):
+    """The operating system's functions, then a mailbox for each worker."""
+
+    WORKERS = 0
+    WAIT = 1
+    POST = 2
+    YIELD = 3
+    MAILBOXES = LINE
+
+
+class Mailbox(enum.IntEnum):
+    STATE = 0
+    """One of `State`, or the address of a job that the worker is asked to join."""
+    SEMAPHORE = LINE
+    WORDS = 2 * LINE
+
+
+class State(enum.IntEnum):
+    SPINNING = 0
+    ASLEEP = 1
+    BUSY = 2
+
+
+RUN, WORK, SERVE, FILL, MOVE = ENTRY_POINTS = ("ulna_run", "ulna_work", "ulna_serve", "ulna_fill", "ulna_move")

@@ -1,0 +1,243 @@
+"""The kernel of `Convolution`: a register tile of pixels by output channels.
+
+Weights are packed in panels of output channels, as [panel, groups of the depth, channels, group], so the
+inner loop reads them in order. Each pixel of a tile has its own input pointer, which lets a tile run on into
+the next row; a tile past the end repeats the last pixel, so there is no code for a remainder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ulna.backends.cpu.ir import Index, Pointer, Value, Variable, smaller
+from ulna.backends.cpu.kernels.kernel import Extent, Kernel
+from ulna.backends.cpu.kernels.output_stage import OutputStage
+from ulna.backends.cpu.kernels.render import Position
+from ulna.backends.cpu.recipes.portable import Dot, Recipes
+from ulna.graph import Dimension
+from ulna.graph.dimensions import ceiling_divide
+from ulna.lowering.primitives import Convolution
+from ulna.lowering.views import View
+from ulna.records import Array
+
+UNROLLED_GROUPS = 16
+"""A depth of at most this many groups has no loop."""
+
+
+@dataclass(frozen=True)
+class PixelPosition(Position):
+    """Axis 2 counts pixels through the whole image, so a dense view's address needs no division."""
+
+    width: Dimension = 1
+
+    def address(self, view: View) -> Pointer:
+        _, row_stride, pixel_stride, channel_stride = view.strides
+        pixel_stride = row_stride if self.width == 1 else pixel_stride
+        strides = (0, row_stride - self.width * pixel_stride, pixel_stride, channel_stride)
+        return super().address(View(view.buffer, (2,) * 4, strides, view.offset))
+
+    def coordinate(self, axis: int) -> Index:
+        at = super().coordinate(axis)
+        return at - self.coordinates[1] * self.kernel.size(self.width) if axis == 2 else at
+
+    def at_channels(self, first: Index, count: int) -> PixelPosition:
+        return PixelPosition(self.kernel, {**self.coordinates, 3: first}, 3, count, self.width)
+
+
+def choose_tile(
+    recipes: Recipes, dot: Dot, height: Dimension, width: Dimension, channels: int, extra: int
+) -> tuple[int, int]:
+    """Pixels, and vectors of channels. Each pixel also has `extra` vectors of sums that are not outputs."""
+    pixels, needed = height * width, math.ceil(channels / recipes.lanes)
+    if isinstance(pixels, int) and pixels <= 3:  # Too few to hide latency, so take more channels.
+        return pixels, min(needed, 8 // pixels // 2 * 2)
+    vectors = min(needed, recipes.registers // 8)
+    most = min((recipes.registers - dot.spare_registers) // (vectors + extra) - 1, 8)
+    if isinstance(width, int):
+        for count in range(most, most * 2 // 3 - 1, -1):
+            if width % count == 0:
+                return count, vectors
+    most = min(most, 6)  # Each pixel's pointer takes a general register.
+    if isinstance(pixels, int):
+        return min(range(most, most * 2 // 3 - 1, -1), key=lambda count: -pixels % count), vectors
+    return most, vectors
+
+
+class ConvolutionKernel:
+    """For a primitive that `staging` has prepared: one image, no padding, contiguous channels."""
+
+    def __init__(self, kernel: Kernel, primitive: Convolution, dot: Dot) -> None:
+        self.kernel, self.primitive, self.dot = kernel, primitive, dot
+        self.lanes = kernel.recipes.lanes
+        self.stage = OutputStage(kernel, primitive)
+        self.height, self.width = primitive.output.shape[1:3]
+        self.channels = len(primitive.weights)
+        self._find_runs()
+        self.excess = _excess(primitive.weights, dot)
+        self.extra = int(self.excess.any())
+        self.pixels, self.vectors = choose_tile(kernel.recipes, dot, self.height, self.width, self.channels, self.extra)
+        self.full_panels, self.last_channels = divmod(self.channels, self.vectors * self.lanes)
+
+    def _find_runs(self) -> None:
+        """Split a window's inputs into contiguous runs of `run` elements, which `outer` loops step through."""
+        window, view = self.primitive.window, self.primitive.input
+        self.run = self.primitive.weights.shape[-1]
+        steps = [stride * gap for stride, gap in zip(view.strides[1:3], window.dilations, strict=True)]
+        self.outer = list(zip(window.size, steps, strict=True))
+        while self.outer and (self.outer[-1][0] == 1 or self.outer[-1][1] == self.run):
+            self.run *= self.outer.pop()[0]
+        self.groups_per_run = math.ceil(self.run / self.dot.depth)
+        self.groups = self.groups_per_run * math.prod(count for count, _ in self.outer)
+
+    def emit(self) -> Extent:
+        kernel = self.kernel
+        weight_bytes = self._pack()
+        width = kernel.size(self.width)
+        end = kernel.end_row * width
+        with kernel.loop(kernel.first_row * width, end, self.pixels) as first:
+            tile = list(self._tile(first, end))
+            if self.full_panels:
+                stop = smaller(kernel.end_panel, self.full_panels) if self.last_channels else kernel.end_panel
+                alone = self.full_panels == 1 and not self.last_channels
+                span = (0, 1) if alone else (kernel.first_panel, stop)
+                with kernel.loop(*span, may_be_empty=bool(self.last_channels)) as panel:
+                    self._panel(tile, panel, self.vectors * self.lanes)
+            if self.last_channels:
+                with kernel.when(kernel.end_panel > self.full_panels):
+                    self._panel(tile, self.full_panels, self.last_channels)
+        vectors = math.ceil(self.channels / self.lanes)
+        return Extent(
+            self.height,
+            ceiling_divide(self.height * self.width * vectors * (self.groups + 6), 2 if self.pixels > 1 else 1),
+            f"convolution {self.pixels}x{self.vectors * self.lanes}",
+            grain=self.pixels // math.gcd(self.pixels, self.width) if isinstance(self.width, int) else 1,
+            panels=math.ceil(vectors / self.vectors),
+            weight_bytes=weight_bytes,
+        )
+
+    def _tile(self, first: Index, end: Index) -> Iterator[tuple[PixelPosition, Pointer]]:
+        """The position of each pixel, and the start of its window."""
+        kernel, view, window = self.kernel, self.primitive.input, self.primitive.window
+        strides = [stride * step for stride, step in zip(view.strides[1:3], window.strides, strict=True)]
+        corners = View(view.buffer, (1, self.height, self.width, 1), (0, *strides, 0), view.offset)
+        within_row = isinstance(self.width, int) and self.width % self.pixels == 0
+        width = kernel.size(self.width)
+        row = first // width
+        for number in range(self.pixels):
+            pixel = first + number
+            if number and not within_row:
+                pixel = smaller(pixel, end - 1)
+                row = pixel // width
+            position = PixelPosition(kernel, {1: row, 2: pixel}, width=self.width)
+            yield position, position.address(corners)
+
+    def _pairs(self, vectors: int) -> list[range]:
+        return [range(first, min(first + 2, vectors)) for first in range(0, vectors, 2)]
+
+    def _pack(self) -> int:
+        """Lay out the constants, and return the size of the weights."""
+        primitive, depth = self.primitive, self.dot.depth
+        vectors = math.ceil(self.channels / self.lanes)
+        panels = [range(first, min(first + self.vectors, vectors)) for first in range(0, vectors, self.vectors)]
+        order = [
+            (panel[0] + pair[0]) * self.lanes + lane
+            for panel in panels
+            for pair in self._pairs(len(panel))
+            for lane in self.stage.best_order(len(pair))
+        ]
+        channels = np.minimum(order, self.channels - 1).reshape(vectors, self.lanes)
+        self.stage.prepare(channels)
+
+        weights = primitive.weights.reshape(self.channels, -1, self.run)
+        bias = primitive.bias
+        if primitive.zero_point:  # Sums wrap, so any order of terms gives the same 32 bits.
+            bias = (bias - primitive.zero_point * weights.sum(axis=(1, 2), dtype=np.int64)).astype(np.int32)
+        self.bias = self.kernel.table(bias[channels])
+        if self.extra:
+            weights = np.concatenate([weights - self.excess[:, None, None], np.ones_like(weights[:1])])
+            self.corrections = self.kernel.table(self.excess[channels].astype(np.int32))
+        # With one pixel each weight is used once, and the time goes to reading it.
+        fits_byte = self.dot.weight == np.int16 and -128 <= weights.min() <= weights.max() <= 127
+        stored = np.dtype(np.int8) if self.height * self.width == 1 and fits_byte else self.dot.weight
+        padded = np.zeros((*weights.shape[:2], self.groups_per_run * depth), stored)
+        padded[..., : self.run] = weights
+        grouped = padded.reshape(len(padded), self.groups, depth)
+        ones = [self.channels] * self.lanes * self.extra
+        packed = [grouped[[*channels[list(panel)].ravel(), *ones]].swapaxes(0, 1).ravel() for panel in panels]
+        self.weights = self.kernel.table(np.concatenate(packed))
+        return sum(panel.nbytes for panel in packed)
+
+    def _panel(self, tile: Sequence[tuple[PixelPosition, Pointer]], panel: Index, channels: int) -> None:
+        kernel, lanes, vectors = self.kernel, self.lanes, math.ceil(channels / self.lanes)
+        first_vector = panel * self.vectors
+        biases = [(self.bias + (first_vector + vector) * lanes).load(lanes) for vector in range(vectors)]
+        biases += [kernel.constant(0, np.int32, lanes)] * self.extra
+        sums = [[Variable(bias) for bias in biases] for _ in tile]
+        group_size = lanes * self.dot.depth
+        weights = self.weights + panel * (self.groups * (self.vectors + self.extra) * group_size)
+        for offset, group, count in self._depth_loops():
+            windows, packed = [start + offset for _, start in tile], weights + group * (len(biases) * group_size)
+            for step in range(count):
+                self._multiply(
+                    sums, [start + step * self.dot.depth for start in windows], packed + step * len(biases) * group_size
+                )
+
+        spare = kernel.recipes.registers - len(tile) * vectors
+        for pair in self._pairs(vectors):
+            columns = []
+            for vector in pair:
+                column = [row[vector].value for row in sums]
+                if self.extra:
+                    correction = (self.corrections + (first_vector + vector) * lanes).load(lanes)
+                    column = [total + row[-1].value * correction for total, row in zip(column, sums, strict=True)]
+                columns.append(self.stage.scale(column, first_vector + vector, spare))
+            first, count = (first_vector + pair[0]) * lanes, min(len(pair) * lanes, channels - pair[0] * lanes)
+            for (position, _), scaled in zip(tile, zip(*columns, strict=True), strict=True):
+                self.stage.store(scaled, self.stage.best_order(len(pair)), position.at_channels(first, count))
+
+    def _depth_loops(self) -> Iterator[tuple[Index, Index, int]]:
+        """Stretches of the depth: an offset in the window, the number of its first group, and how many it has."""
+        kernel, per_run = self.kernel, self.groups_per_run
+        if self.groups <= UNROLLED_GROUPS:
+            for number, taps in enumerate(np.ndindex(*(count for count, _ in self.outer))):
+                steps = (tap * kernel.size(step) for tap, (_, step) in zip(taps, self.outer, strict=True))
+                yield sum(steps), number * per_run, per_run
+            return
+        with contextlib.ExitStack() as loops:
+            offset: Index = 0
+            run: Index = 0
+            for count, step in self.outer:
+                tap = loops.enter_context(kernel.loop(0, count))
+                offset, run = offset + tap * kernel.size(step), run * count + tap
+            unrolled = per_run if per_run < 8 else 4 if self.pixels * self.vectors <= 8 else 2
+            with kernel.loop(0, per_run - per_run % unrolled, unrolled) as group:
+                yield offset + group * self.dot.depth, run * per_run + group, unrolled
+            if rest := per_run % unrolled:
+                yield offset + (per_run - rest) * self.dot.depth, run * per_run + (per_run - rest), rest
+
+    def _multiply(self, sums: Sequence[Sequence[Variable]], inputs: Sequence[Pointer], packed: Pointer) -> None:
+        """One group of the depth, for the whole tile."""
+        size = self.lanes * self.dot.depth
+        weights: dict[int, Value] = {}
+        for row, pointer in zip(sums, inputs, strict=True):
+            spread = self.dot.spread(pointer, self.lanes)
+            for vector, total in enumerate(row):
+                if vector not in weights:
+                    weights[vector] = (packed + vector * size).load(size).cast(self.dot.weight)
+                total.value = self.dot.accumulate(total.value, spread, weights[vector])
+
+
+def _excess(weights: Array, dot: Dot) -> Array:
+    """What must be taken from each channel's weights for them to fit the dot product's type.
+
+    Only 8-bit dot products need any, for weights with a zero point. The kernel then also sums each pixel's
+    inputs, by a column of ones, and adds that sum times the excess.
+    """
+    if dot.weight != np.int8:
+        return np.zeros(len(weights), np.int16)
+    return np.maximum(weights.max(axis=(1, 2, 3)) - 127, 0) + np.minimum(weights.min(axis=(1, 2, 3)) + 128, 0)

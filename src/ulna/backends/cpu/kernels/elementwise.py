@@ -1,0 +1,210 @@
+"""The kernels of `Map` and `Reduce`: a loop nest over the output, with vectors along one axis."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ulna.backends.cpu.ir import BOOL, INT32, Index, Value, Variable, is_real
+from ulna.backends.cpu.kernels.kernel import Extent, Kernel
+from ulna.backends.cpu.kernels.render import FUNCTIONS, Position, Renderer
+from ulna.graph import Dimension, Shape
+from ulna.graph.dimensions import ceiling_divide, product
+from ulna.graph.types import DType, code_range
+from ulna.lowering.expression import Expression, walk
+from ulna.lowering.primitives import Combiner, Map, Reduce
+from ulna.lowering.views import View
+
+UNROLLED_TERMS = 9
+"""A reduction of at most this many terms, such as a small pooling window, has no loop."""
+
+
+class Axis(NamedTuple):
+    """A loop. It may run past its own extent, through outer axes that continue it in every view."""
+
+    number: int
+    extent: Dimension
+
+
+def emit_map(kernel: Kernel, primitive: Map, *, by_rows: bool) -> Extent:
+    """With `by_rows`, the kernel's rows are the indices of axis 1."""
+    output, expression = primitive.output, primitive.expression
+    nest = _Nest(kernel, _axes(output.shape, 0, [output], [expression], by_rows), [expression])
+    for outer in nest.outer_loops():
+        invariants = Renderer(Position(kernel, outer))
+        for node in _independent_of(nest.inner.number, expression):
+            invariants(node)
+        for position in nest.inner_loop(outer):
+            position.store(output, Renderer(position, values=dict(invariants.values))(expression))
+    return nest.extent(product(output.shape) * _cost(expression), "map")
+
+
+def emit_reduce(kernel: Kernel, primitive: Reduce, *, by_rows: bool) -> Extent:
+    output, operand = primitive.output, primitive.operand
+    expressions = [operand, primitive.expression]
+    kept = _axes(output.shape, 0, [output], expressions, by_rows)
+    reduced = _axes(primitive.extents, output.rank, [], [operand], False)
+    across = _vectorizes_across(operand, kept[-1], reduced[-1])
+    nest = _Nest(kernel, kept, expressions, vectorized=not across)
+    for outer in nest.outer_loops():
+        for position in nest.inner_loop(outer):
+            total = (_total_across if across else _total_beside)(position, primitive, reduced)
+            position.store(output, Renderer(position, total)(primitive.expression))
+    cost = product(primitive.extents) * _cost(operand) + _cost(primitive.expression) + 100 * across
+    return nest.extent(product(output.shape) * cost, f"reduce by {primitive.combiner}")
+
+
+class _Nest:
+    """The loops over a primitive's output. The kernel's range of rows applies to the outermost."""
+
+    def __init__(
+        self, kernel: Kernel, axes: list[Axis], expressions: Sequence[Expression], *, vectorized: bool = True
+    ) -> None:
+        self.kernel = kernel
+        *self.outer, self.inner = axes
+        self.lanes = _lanes(kernel, self.inner.extent, expressions) if vectorized else 1
+
+    def outer_loops(self) -> Iterator[dict[int, Index]]:
+        kernel = self.kernel
+        with contextlib.ExitStack() as loops:
+            spans: list[tuple[Index, Index]] = [(kernel.first_row, kernel.end_row)]
+            spans += [(0, kernel.size(axis.extent)) for axis in self.outer[1:]]
+            pairs = zip(self.outer, spans, strict=False)
+            yield {axis.number: loops.enter_context(kernel.loop(*span)) for axis, span in pairs}
+
+    def inner_loop(self, outer: dict[int, Index]) -> Iterator[Position]:
+        kernel, axis = self.kernel, self.inner.number
+        if self.inner.extent == 1:
+            yield Position(kernel, outer)
+            return
+        span = None if self.outer else (kernel.first_row, kernel.end_row)
+        for stretch in kernel.sweep(kernel.size(self.inner.extent), self.lanes, span):
+            yield Position(kernel, outer | {axis: stretch.start}, axis, stretch.width)
+
+    def extent(self, operations: Dimension, description: str) -> Extent:
+        cycles = ceiling_divide(operations, 2 * self.kernel.recipes.lanes)
+        if self.outer:
+            return Extent(self.outer[0].extent, cycles, description)
+        return Extent(self.inner.extent, cycles, description, grain=self.lanes)
+
+
+def _loaded_views(expressions: Sequence[Expression]) -> list[View]:
+    return [node.detail.view for node in walk(*expressions) if node.function == "load"]
+
+
+def _axes(shape: Shape, first: int, views: list[View], expressions: Sequence[Expression], by_rows: bool) -> list[Axis]:
+    """The fewest loops that cover the axes from `first` on, outermost first. There is always an inner one."""
+    pinned = {node.detail for node in walk(*expressions) if node.function == "coordinate"} | ({1} if by_rows else set())
+    axes = [Axis(first + number, n) for number, n in enumerate(shape) if n != 1 or (by_rows and number == 1)]
+    if views:  # Stores should be contiguous, however the output's view is transposed.
+        axes.sort(key=lambda axis: views[0].strides[axis.number] == 1 and not (by_rows and axis.number == 1))
+    views = views + _loaded_views(expressions)
+    merged: list[Axis] = []
+    for axis in axes:
+        outer = merged[-1] if merged else None
+        if (
+            outer
+            and pinned.isdisjoint((outer.number, axis.number))
+            and all(view.strides[outer.number] == view.strides[axis.number] * axis.extent for view in views)
+        ):
+            merged[-1] = Axis(axis.number, outer.extent * axis.extent)
+        else:
+            merged.append(axis)
+    return merged if len(merged) > by_rows else [*merged, Axis(-1, 1)]
+
+
+def _lanes(kernel: Kernel, extent: Dimension, expressions: Sequence[Expression]) -> int:
+    """Two vectors of int32 at a time, or one where that would only spill, and never more than the extent."""
+    nodes = list(walk(*expressions))
+    widths = [node.dtype.itemsize for node in nodes if node.dtype != BOOL] or [1]
+    vectors = 4 if max(widths) == 1 else 1 if min(widths) >= 4 and len(nodes) > 16 else 2
+    lanes = kernel.recipes.lanes * vectors
+    if not isinstance(extent, int) or extent >= lanes:
+        return lanes
+    return 1 << (extent.bit_length() - 1) if extent >= 4 else max(extent, 1)
+
+
+def _cost(expression: Expression) -> int:
+    return (
+        sum(
+            8 if node.function == "load" and node.arguments else node.function != "literal" for node in walk(expression)
+        )
+        + 1
+    )
+
+
+def _independent_of(axis: int, root: Expression) -> list[Expression]:
+    """The nodes that can be computed before the loop over an axis."""
+    varying: set[Expression] = set()
+    for node in walk(root):
+        moves = node.function == "load" and axis >= 0 and node.detail.view.strides[axis] != 0
+        if moves or (node.function == "coordinate" and node.detail == axis) or not varying.isdisjoint(node.arguments):
+            varying.add(node)
+    return [node for node in walk(root) if node not in varying]
+
+
+def _vectorizes_across(operand: Expression, kept: Axis, reduced: Axis) -> bool:
+    """Whether vectors should run along the reduced axis, and be folded at the end, or along the output."""
+    if reduced.extent == 1 or kept.extent == 1:
+        return reduced.extent != 1
+    strides = [(view.strides[kept.number], view.strides[reduced.number]) for view in _loaded_views([operand])]
+    beside, across = (sum(pair[side] not in (0, 1) for pair in strides) for side in range(2))
+    return across < beside
+
+
+def _identity(kernel: Kernel, combiner: Combiner, dtype: DType, lanes: int) -> Value:
+    lowest, highest = (-math.inf, math.inf) if is_real(dtype) else (0, 1) if dtype == BOOL else code_range(dtype)
+    return kernel.constant({"add": 0, "multiply": 1, "minimum": highest, "maximum": lowest}[combiner], dtype, lanes)
+
+
+def _combine(combiner: Combiner, total: Value, term: Value) -> Value:
+    combined = FUNCTIONS[combiner](term, total)
+    if combiner in ("minimum", "maximum") and is_real(term.dtype):
+        return term.equals(term).select(combined, term)
+    return combined
+
+
+def _reduced_loops(kernel: Kernel, axes: Sequence[Axis]) -> Iterator[dict[int, Index]]:
+    axes = [axis for axis in axes if axis.extent != 1]
+    terms = product([axis.extent for axis in axes])
+    if isinstance(terms, int) and 0 < terms <= UNROLLED_TERMS:
+        for indices in itertools.product(*(range(axis.extent) for axis in axes)):
+            yield {axis.number: index for axis, index in zip(axes, indices, strict=True)}
+        return
+    with contextlib.ExitStack() as loops:
+        yield {a.number: loops.enter_context(kernel.loop(0, kernel.size(a.extent), may_be_empty=True)) for a in axes}
+
+
+def _total_beside(position: Position, primitive: Reduce, reduced: Sequence[Axis]) -> Value:
+    """Each lane reduces for an output of its own."""
+    kernel, combiner = position.kernel, primitive.combiner
+    total = Variable(_identity(kernel, combiner, primitive.operand.dtype, position.lanes))
+    for inner in _reduced_loops(kernel, reduced):
+        at = Position(kernel, {**position.coordinates, **inner}, position.lane_axis, position.lanes)
+        total.value = _combine(combiner, total.value, Renderer(at)(primitive.operand))
+    return total.value
+
+
+def _total_across(position: Position, primitive: Reduce, reduced: Sequence[Axis]) -> Value:
+    """The lanes share one output's terms."""
+    kernel, combiner, operand, last = position.kernel, primitive.combiner, primitive.operand, reduced[-1]
+    lanes = 1 << (_lanes(kernel, last.extent, [operand]).bit_length() - 1)
+    identity = _identity(kernel, combiner, operand.dtype, lanes)
+    total = Variable(identity)
+    for inner in _reduced_loops(kernel, reduced[:-1]):
+        for stretch in kernel.sweep(kernel.size(last.extent), lanes):
+            coordinates = {**position.coordinates, **inner, last.number: stretch.start}
+            terms = Renderer(Position(kernel, coordinates, last.number, stretch.width))(operand)
+            numbers = kernel.lane_numbers(lanes, INT32)
+            if combiner in ("add", "multiply") and stretch.width < lanes:
+                terms = numbers.equals(0).select(terms, identity)
+            elif combiner in ("add", "multiply") and stretch.first_new is not None:
+                terms = (numbers >= kernel.index(stretch.first_new - stretch.start).cast(INT32)).select(terms, identity)
+            total.value = _combine(combiner, total.value, terms)
+    folded = total.value
+    while (half := folded.lanes // 2) > 0:
+        folded = _combine(combiner, folded.shuffle(range(half)), folded.shuffle(range(half, 2 * half)))
+    return folded

@@ -1,0 +1,123 @@
+"""The function that a primitive becomes, and how its arguments reach it.
+
+Every kernel is `int32 kernel(int64 *arguments, void **bases)`, and returns zero or a problem's number. The
+arguments start with a range of rows and a range of panels. An address is two words, a base's number and an
+offset; a symbolic size is one. Whatever is known at load is a constant in the code, except for addresses, so
+that equal layers share a kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ulna.backends.cpu.ir import INT32, Function, Index, Pointer, Value, Variable, smaller
+from ulna.backends.cpu.recipes.portable import Recipes
+from ulna.graph import Dimension
+from ulna.lowering.views import Buffer, View
+from ulna.records import Array
+
+
+@dataclass(frozen=True)
+class Location:
+    """An element of a buffer."""
+
+    buffer: Buffer
+    offset: Dimension
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Stands for the number that the plan gives to this message."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How a kernel's work may be split, as in `Step`."""
+
+    rows: Dimension
+    cycles: Dimension
+    description: str
+    grain: int = 1
+    panels: int = 1
+    weight_bytes: int = 0
+
+
+class Kernel(Function):
+    def __init__(self, recipes: Recipes) -> None:
+        super().__init__(2, recipes.index_type)
+        self.recipes = recipes
+        self.arguments: list[Location | Problem | Dimension] = []
+        self._values: dict[Location | Problem | Dimension, Value | Pointer] = {}
+        self._words = 0
+        self.first_row, self.end_row, self.first_panel, self.end_panel = (self._next_word() for _ in range(4))
+        self._status = Variable(self.constant(0, INT32))
+
+    def _next_word(self) -> Value:
+        with self.at_entry():
+            self._words += 1
+            return (self.parameters[0] + (self._words - 1)).load().cast(self.index_type)
+
+    def _argument(self, argument: Location | Problem | Dimension) -> Value | Pointer:
+        if argument not in self._values:
+            self.arguments.append(argument)
+            value: Value | Pointer = (word := self._next_word())
+            if isinstance(argument, Location):
+                with self.at_entry():
+                    base = (self.parameters[1] + word).load_pointer(np.uint8)
+                    value = (base + self._next_word()).to(argument.buffer.dtype)
+            self._values[argument] = value
+        return self._values[argument]
+
+    def size(self, dimension: Dimension) -> Index:
+        value = dimension if isinstance(dimension, int) else self._argument(dimension)
+        assert not isinstance(value, Pointer)
+        return value
+
+    def start_of(self, view: View) -> Pointer:
+        pointer = self._argument(Location(view.buffer, view.offset))
+        assert isinstance(pointer, Pointer)
+        return pointer
+
+    def table(self, array: Array) -> Pointer:
+        """The address of constants that the plan will hold."""
+        return self.start_of(View.of_array(array))
+
+    def report(self, failed: Value, message: str) -> None:
+        """Make the run fail if the condition holds. The kernel goes on, so it must stay safe."""
+        number = self._argument(Problem(message))
+        assert isinstance(number, Value)
+        self._status.value = failed.select(number.cast(INT32), self._status.value)
+
+    def close(self) -> None:
+        self.finish(self._status.value)
+
+    def sweep(self, extent: Index, width: int, span: tuple[Index, Index] | None = None) -> Iterator[Stretch]:
+        """Loops that cover an axis, or a span of it, in stretches of `width`: `for stretch in sweep(...)`.
+
+        There is no code for a remainder. The last stretch moves back to end with the axis, and overlaps the
+        one before it. A known extent must therefore be at least `width`; for a symbolic one a second loop
+        takes short axes one element at a time.
+        """
+        first, end = span or (0, extent)
+        if isinstance(extent, int) or width == 1:
+            overlaps = width > 1 and extent % width != 0
+            with self.loop(first, end, width, may_be_empty=not span and not (isinstance(extent, int) and extent)) as at:
+                yield Stretch(smaller(at, extent - width) if overlaps else at, width, at if overlaps else None)
+            return
+        with self.when(extent >= width), self.loop(first, end, width) as at:
+            yield Stretch(smaller(at, extent - width), width, at)
+        with self.when(extent < width), self.loop(first, end, may_be_empty=True) as at:
+            yield Stretch(at, 1, None)
+
+
+@dataclass(frozen=True)
+class Stretch:
+    start: Index
+    width: int
+    first_new: Index | None
+    """Where it may overlap the stretch before it, the first index that it alone covers."""

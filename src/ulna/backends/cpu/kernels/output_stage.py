@@ -1,0 +1,59 @@
+"""From a contraction's vectors of sums to its stored elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ulna.backends.cpu.ir import Index, Value, concatenate
+from ulna.backends.cpu.kernels.kernel import Kernel
+from ulna.backends.cpu.kernels.render import Position, Renderer
+from ulna.graph.types import code_range
+from ulna.lowering.expression import rebuild, result
+from ulna.lowering.primitives import Contraction
+from ulna.records import Array
+
+
+class OutputStage:
+    """Requantizes by the target's recipe if it has one, and otherwise as the first part of the epilogue."""
+
+    def __init__(self, kernel: Kernel, primitive: Contraction) -> None:
+        self.kernel, self.output, self.expression = kernel, primitive.output, primitive.expression
+        self.requantizer = None
+        if requantization := primitive.requantization:
+            largest_input = max(abs(code - primitive.zero_point) for code in code_range(primitive.input.dtype))
+            magnitudes = np.abs(primitive.weights).sum(axis=(1, 2, 3), dtype=np.int64)
+            reach = magnitudes * largest_input + np.abs(primitive.bias.astype(np.int64))
+            self.requantizer = kernel.recipes.requantizer(requantization, reach)
+            if not self.requantizer:
+                steps = requantization.expression(result(np.int32), self.output.shape)
+                self.expression = rebuild(self.expression, lambda node: steps if node.function == "result" else node)
+
+    def best_order(self, vectors: int) -> list[int]:
+        """Which of their channels the lanes of one or two vectors should hold, where the kernel can choose."""
+        return (
+            self.requantizer.best_order(vectors)
+            if self.requantizer
+            else list(range(vectors * self.kernel.recipes.lanes))
+        )
+
+    def prepare(self, channels: Array) -> None:
+        """Given the channel in each lane of each vector of sums, [vectors, lanes], pack the constants."""
+        if self.requantizer:
+            constants = self.requantizer.constants(channels)
+            self._constants, self._bytes_per_vector = self.kernel.table(constants), constants.shape[-1]
+
+    def scale(self, sums: Sequence[Value], vector: Index, spare_registers: int) -> Sequence[Value]:
+        """The first step, for the sums of several pixels in one of the vectors that `prepare` was given."""
+        if not self.requantizer:
+            return sums
+        return self.requantizer.scale(sums, self._constants + vector * self._bytes_per_vector, spare_registers)
+
+    def store(self, scaled: Sequence[Value], order: Sequence[int], position: Position) -> None:
+        """The rest, for one or two vectors of one pixel, whose lanes held the position's lanes in that order."""
+        if self.requantizer:
+            values = self.requantizer.narrow(scaled, order)
+        else:
+            values = concatenate(scaled).shuffle(np.argsort(order).tolist())
+        position.store(self.output, Renderer(position, values.resize(position.lanes))(self.expression))

@@ -1,0 +1,146 @@
+"""The recipes in plain vector IR, which run on any processor. An instruction set overrides some."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from ulna.backends.cpu.ir import INT64, Function, Pointer, Value
+from ulna.backends.cpu.targets import Target
+from ulna.graph.types import DType
+from ulna.lowering.quantized import Requantization
+from ulna.records import Array
+
+
+class Dot:
+    """The multiply-accumulate step of a contraction: each lane of a sum gains `depth` products.
+
+    This one is for float32. Weights are packed as [lanes, depth].
+    """
+
+    depth: ClassVar[int] = 1
+    input: ClassVar[DType] = np.dtype(np.float32)
+    """How activations are stored for it. In int16 they have their zero point removed."""
+    weight: ClassVar[DType] = np.dtype(np.float32)
+    spare_registers: ClassVar[int] = 1
+    """What it needs besides sums and weights."""
+
+    def spread(self, inputs: Pointer, lanes: int) -> Value:
+        """`depth` consecutive inputs, repeated for every lane."""
+        word = np.dtype(f"i{self.depth * self.input.itemsize}") if self.depth > 1 else self.input
+        return inputs.to(word).load().splat(lanes).bitcast(self.input)
+
+    def interleaved_channels(self, block: int, part: int) -> list[int]:
+        """For a depthwise layer: which of a vector of channels go to each of its vectors of sums."""
+        lanes = block * self.input.itemsize // 4
+        return list(range(part * lanes, (part + 1) * lanes))
+
+    def interleave(self, taps: Sequence[Value], channels: Sequence[int]) -> Value:
+        """Those channels of `depth` taps, side by side."""
+        return taps[0].shuffle(
+            [channel + tap * taps[0].lanes for channel in channels for tap in range(self.depth)], taps[-1]
+        )
+
+    def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        return inputs.intrinsic("fmuladd", weights, sums)
+
+
+class WideningDot(Dot):
+    input = weight = np.dtype(np.int16)
+    spare_registers = 2
+
+    def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        return sums + inputs.cast(np.int32) * weights.cast(np.int32)
+
+
+class Requantizer(ABC):
+    """A faster way to `Requantization.expression`, for vectors of sums whose lanes hold any channels."""
+
+    @abstractmethod
+    def constants(self, channels: Array) -> Array:
+        """For [..., lanes] channel numbers, the [..., bytes] that `scale` reads for each vector."""
+
+    @abstractmethod
+    def scale(self, sums: Sequence[Value], constants: Pointer, spare_registers: int) -> list[Value]:
+        """The first step, on vectors that all hold the same channels."""
+
+    @abstractmethod
+    def narrow(self, scaled: Sequence[Value], channels: Sequence[int]) -> Value:
+        """From one or two scaled vectors, whose sums held these channels, to int16 steps in channel order."""
+
+    @abstractmethod
+    def best_order(self, vectors: int) -> list[int]:
+        """The channels for the lanes of one or two vectors that make `narrow` cheapest."""
+
+
+class Recipes:
+    vector_bytes = 16
+    registers = 16
+    index_type = INT64
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    @property
+    def lanes(self) -> int:
+        """In a vector of sums."""
+        return self.vector_bytes // 4
+
+    def dot(self, input: DType, *, depthwise: bool = False) -> Dot:
+        return Dot() if input == np.float32 else WideningDot()
+
+    def requantizer(self, requantization: Requantization, reach: Array) -> Requantizer | None:
+        """`reach` bounds the magnitude of each channel's sums."""
+        return None
+
+    def high_product(self, left: Value, right: Value) -> Value:
+        return ((left.cast(np.int64) * right.cast(np.int64) + 2**30) >> 31).cast(np.int32)
+
+    def rounding_shift(self, value: Value, places: Value) -> Value:
+        one = value.function.constant(1, np.uint32)
+        mask = ((one << places.cast(np.uint32)) - 1).cast(np.int32)
+        threshold = (mask >> 1) - (value >> 31)
+        return (value >> places) + ((value & mask) > threshold).cast(np.int32)
+
+    def look_up_bytes(self, table: Pointer, indices: Value) -> Value | None:
+        """table[indices] for a table of 256 bytes, where that beats a load for each lane."""
+        return None
+
+    def widen_half(self, bits: Value) -> Value:
+        word = bits.cast(np.uint16).cast(np.uint32)
+        # The multiplication moves the exponent's bias, and normalizes subnormals.
+        magnitude = (((word & 0x7FFF) << 13).bitcast(np.float32) * 2.0**112).bitcast(np.uint32)
+        magnitude = ((word & 0x7FFF) >= 0x7C00).select(magnitude | 0x7F800000, magnitude)
+        return (magnitude | ((word & 0x8000) << 16)).bitcast(np.float32)
+
+    def narrow_to_half(self, value: Value) -> Value:
+        word = value.bitcast(np.uint32)
+        magnitude = word & 0x7FFFFFFF
+        normal = (magnitude - (112 << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13
+        # Adding a half leaves a subnormal's ten bits at the bottom of the sum, rounded to even.
+        subnormal = (magnitude.bitcast(np.float32) + 0.5).bitcast(np.uint32) - (126 << 23)
+        bits = (magnitude < (113 << 23)).select(subnormal, normal.minimum(0x7C00))
+        bits = (magnitude <= 0x7F800000).select(bits, 0x7E00)
+        return (bits | ((word >> 16) & 0x8000)).cast(np.uint16).cast(np.float16)
+
+    def pause(self, function: Function) -> None:
+        """Tell the core that this is a spin loop."""
+
+
+class HardwareHalves(Recipes):
+    """For processors that convert float16 themselves."""
+
+    def widen_half(self, bits: Value) -> Value:
+        half, function = bits.type.replace("i16", "half"), bits.function
+        held = function.value(f"bitcast {bits} to {half}", bits.dtype, bits.lanes)
+        return function.value(
+            f"fpext {half} {held.name} to {half.replace('half', 'float')}", np.dtype(np.float32), bits.lanes
+        )
+
+    def narrow_to_half(self, value: Value) -> Value:
+        half, function, dtype = value.type.replace("float", "half"), value.function, np.dtype(np.float16)
+        held = function.value(f"fptrunc {value} to {half}", dtype, value.lanes)
+        return function.value(f"bitcast {half} {held.name} to {held.type}", dtype, value.lanes)

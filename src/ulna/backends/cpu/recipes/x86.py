@@ -1,0 +1,174 @@
+"""Recipes for AVX2."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ulna.backends.cpu.ir import Function, Pointer, Value, concatenate
+from ulna.backends.cpu.recipes.portable import Dot, HardwareHalves, Requantizer
+from ulna.graph.types import DType
+from ulna.lowering.quantized import Requantization
+from ulna.ops.rounding import Rounding, fixed_point
+from ulna.records import Array
+
+LANES = 8
+
+
+class PairDot(Dot):
+    """`vpmaddwd`: two products of int16 in each lane. The 8-bit `vpmaddubsw` saturates, so it cannot be exact."""
+
+    depth = 2
+    input = weight = np.dtype(np.int16)
+    spare_registers = 2
+
+    def interleaved_channels(self, block: int, part: int) -> list[int]:
+        """As `vpunpcklwd` and `vpunpckhwd` take them."""
+        return [first + part * 4 + lane for first in range(0, block, 8) for lane in range(4)]
+
+    def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        return sums + sums.function.call("llvm.x86.avx2.pmadd.wd", np.int32, LANES, inputs, weights)
+
+
+def _low_products(left: Value, right: Value) -> Value:
+    """`vpmuldq`: the 64-bit products of the even int32 lanes."""
+    wide_left, wide_right = ((value.bitcast(np.int64) << 32) >> 32 for value in (left, right))
+    return wide_left * wide_right
+
+
+def _odd_lanes(value: Value) -> Value:
+    return value.shuffle([lane | 1 for lane in range(value.lanes)])
+
+
+class MergedRequantizer(Requantizer):
+    """Both of `Rounding.TWICE`'s roundings in one 64-bit addition.
+
+    With y = (x * m + 2**30) >> 31, the rule gives (y + 2**(s-1) - (y < 0)) >> s, which equals
+    (x * m + 2**30 + 2**(30+s) - (x < 0) * 2**31) >> (31 + s): the high word of a sum, shifted by s - 1.
+    Where s < 1 there is no second rounding, and x is shifted left until the high word is the result.
+    Below a ReLU the sign is irrelevant, since negative results are clamped.
+    """
+
+    _HIGH_WORDS = (1, 3, 9, 11, 5, 7, 13, 15)
+    """Of the even and the odd products, as one `vshufps` can take them."""
+    _SCALED = (0, 2, 1, 3, 4, 6, 5, 7)
+    """The lane of the sum from which each of those comes."""
+
+    def __init__(self, requantization: Requantization) -> None:
+        self.low, self.high = requantization.low, requantization.high
+        self.multiplier, exponent = fixed_point(requantization.ratios)
+        rounds_twice = exponent < 0
+        self.left_shift = np.where(rounds_twice, 0, exponent + 1)
+        self.right_shift = np.where(rounds_twice, -exponent - 1, 0)
+        self.addend = np.where(rounds_twice, 2**30 + (1 << (31 + self.right_shift)), 2**31)
+        self.negative_addend = self.addend - rounds_twice * 2**31
+
+    def _tables(self) -> dict[str, tuple[Array, Sequence[int]]]:
+        """Each vector of constants, with the lanes of the sums whose channels it holds."""
+        wide = {"multiplier": self.multiplier, "addend": self.addend}
+        if self.low < 0:
+            wide["negative_addend"] = self.negative_addend
+        tables: dict[str, tuple[Array, Sequence[int]]] = {
+            f"{name} {parity}": (values.astype(np.int64), range(parity, LANES, 2))
+            for name, values in wide.items()
+            for parity in range(2)
+        }
+        tables["right_shift"] = self.right_shift.astype(np.int32), self._SCALED
+        if self.left_shift.any():
+            tables["left_shift"] = self.left_shift.astype(np.int32), range(LANES)
+        return tables
+
+    def constants(self, channels: Array) -> Array:
+        vectors = [
+            np.ascontiguousarray(values[channels[..., list(lanes)]]) for values, lanes in self._tables().values()
+        ]
+        return np.concatenate([vector.view(np.uint8) for vector in vectors], axis=-1)
+
+    def scale(self, sums: Sequence[Value], constants: Pointer, spare_registers: int) -> list[Value]:
+        tables = self._tables()
+
+        def read(name: str, *, once: bool) -> Value:
+            values, lanes = tables[name]
+            return (constants + 4 * LANES * list(tables).index(name)).to(values.dtype).load(len(lanes), once=once)
+
+        held = {name: read(name, once=False) for name in list(tables)[: max(spare_registers - 2, 0)]}
+
+        def constant(name: str) -> Value:
+            return held.get(name) or read(name, once=True)
+
+        scaled = []
+        for value in sums:
+            value = value << constant("left_shift") if "left_shift" in tables else value
+            words = []
+            for parity, operand in enumerate((value, _odd_lanes(value))):
+                product, addend = _low_products(operand, constant(f"multiplier {parity}")), constant(f"addend {parity}")
+                if self.low < 0:
+                    addend = (product < 0).select(constant(f"negative_addend {parity}"), addend)
+                words.append((product + addend).bitcast(np.float32))
+            scaled.append(words[0].shuffle(self._HIGH_WORDS, words[1]).bitcast(np.int32) >> constant("right_shift"))
+        return scaled
+
+    def _packed_lanes(self, vectors: int) -> list[int]:
+        """The lane of the sums from which each lane of `vpackssdw` comes."""
+        quarters = [(min(side, vectors - 1), half) for half in range(2) for side in range(2)]
+        return [side * LANES + lane for side, half in quarters for lane in self._SCALED[4 * half : 4 * half + 4]]
+
+    def narrow(self, scaled: Sequence[Value], channels: Sequence[int]) -> Value:
+        packed = scaled[0].function.call("llvm.x86.avx2.packssdw", np.int16, 2 * LANES, scaled[0], scaled[-1])
+        held = [channels[lane] for lane in self._packed_lanes(len(scaled))]
+        return (
+            packed.shuffle([held.index(channel) for channel in sorted(channels)]).maximum(self.low).minimum(self.high)
+        )
+
+    def best_order(self, vectors: int) -> list[int]:
+        return np.argsort(list(dict.fromkeys(self._packed_lanes(vectors)))).tolist()
+
+
+class X86Recipes(HardwareHalves):
+    vector_bytes = 4 * LANES
+
+    def dot(self, input: DType, *, depthwise: bool = False) -> Dot:
+        return Dot() if input == np.float32 else PairDot()
+
+    def requantizer(self, requantization: Requantization, reach: Array) -> Requantizer | None:
+        if requantization.rounding is not Rounding.TWICE:
+            return None
+        merged = MergedRequantizer(requantization)
+        return merged if (reach * 2.0**merged.left_shift < 2**31)[merged.left_shift > 0].all() else None
+
+    def high_product(self, left: Value, right: Value) -> Value:
+        left, right = left.matched(right)
+        if left.lanes % 4:
+            return super().high_product(left, right)
+        even = ((_low_products(left, right) + 2**30).cast(np.uint64) >> 31).bitcast(np.int32)
+        odd = ((_low_products(_odd_lanes(left), _odd_lanes(right)) + 2**30) << 1).bitcast(np.int32)
+        return even.shuffle([lane + left.lanes * (lane % 2) for lane in range(left.lanes)], odd)
+
+    def rounding_shift(self, value: Value, places: Value) -> Value:
+        if not places.name.isdigit():
+            return super().rounding_shift(value, places)
+        return (value + ((1 << int(places.name)) >> 1) + (value >> 31)) >> places
+
+    def look_up_bytes(self, table: Pointer, indices: Value) -> Value | None:
+        """Sixteen rows of sixteen entries, two rows to each `vpshufb`, which gives zero for a set top bit."""
+        if indices.lanes % 16:
+            return None
+        parts = []
+        for start in range(0, indices.lanes, 16):
+            codes = indices.shuffle(range(start, start + 16))
+            codes = concatenate([codes, codes ^ 16])
+            found = None
+            for row in range(0, 256, 32):
+                # The saturating addition sets the top bit unless the code lies in this row.
+                selectors = (codes ^ row).intrinsic("uadd.sat", codes.function.constant(0x70, np.uint8))
+                entries = (table + row).load(32, once=True)
+                picked = codes.function.call("llvm.x86.avx2.pshuf.b", table.dtype, 32, entries, selectors)
+                found = picked if found is None else found | picked
+            assert found
+            parts.append(found.shuffle(range(16)) | found.shuffle(range(16, 32)))
+        return concatenate(parts)
+
+    def pause(self, function: Function) -> None:
+        function.declarations.add("declare void @llvm.x86.sse2.pause()")
+        function.emit("call void @llvm.x86.sse2.pause()")

@@ -1,0 +1,73 @@
+"""The process's copy of the native runtime, and its pool of workers.
+
+Workers are Python threads that never return from a native loop, so they hold no interpreter lock. All models
+share them.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import threading
+
+import numpy as np
+
+from ulna import cache, system
+from ulna.backends.cpu import job, llvm, targets
+from ulna.backends.cpu.job import Mailbox, Pool
+from ulna.lowering.memory import aligned_bytes
+
+MOST_WORKERS = 255
+
+
+def _immortal(item: object) -> None:
+    """Workers outlive the interpreter's shutdown, so what they use must never be freed."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
+
+
+@functools.cache
+def runtime() -> llvm.Library:
+    target = targets.host()
+    key = cache.key("runtime", repr(target.machine), llvm.version())
+    if not (code := cache.fetch(key)):
+        from ulna.backends.cpu import ir, recipes, walker
+
+        code = llvm.compile_object(ir.module(walker.runtime_functions(recipes.recipes_for(target))), *target.machine)
+        cache.store(key, code)
+    _immortal(library := llvm.Library(code, job.ENTRY_POINTS))
+    return library
+
+
+class Workers:
+    def __init__(self) -> None:
+        self._words = aligned_bytes(8 * (Pool.MAILBOXES + MOST_WORKERS * Mailbox.WORDS)).view(np.int64)
+        _immortal(self._words)
+        self.address = self._words.ctypes.data
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        """A forked child has none of its parent's threads, and starts its own when it needs them."""
+        self.count, self._lock = 0, threading.Lock()
+        self._words[:] = 0
+        self._words[[Pool.WAIT, Pool.POST, Pool.YIELD]] = system.thread_functions()
+
+    def hire(self, count: int) -> None:
+        """Have at least that many. If the system refuses a thread, runs go on with fewer."""
+        serve = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(runtime().address(job.SERVE))
+        with self._lock:
+            while self.count < min(count, MOST_WORKERS):
+                mailbox = self.address + 8 * (Pool.MAILBOXES + self.count * Mailbox.WORDS)
+                system.create_semaphore(mailbox + 8 * Mailbox.SEMAPHORE)
+                try:
+                    threading.Thread(target=serve, args=(self.address, mailbox), name="ulna", daemon=True).start()
+                except RuntimeError:
+                    return
+                self.count += 1
+                self._words[Pool.WORKERS] = self.count
+
+
+@functools.cache
+def workers() -> Workers:
+    return Workers()
