@@ -198,6 +198,9 @@ class Unary(Operator):
             """What a good C library gives for float32. NumPy's own float32 routines vary with the processor."""
             return _MEANINGS[self.function](real.astype(np.float64), *self.parameters).astype(np.float32)
 
+        def on_positive(function: Callable[[Array], Array], other_code: int) -> Callable[[Array], Array]:
+            return lambda real: np.where(real > 0, function(real), result.decode(np.array(other_code)))
+
         narrow, symmetric = x.array.dtype.itemsize == 1, x.element.zero_point == result.zero_point == 0
         match self.function:
             case Function.ABS:
@@ -220,8 +223,8 @@ class Unary(Operator):
                 return unary_kernels.int16_sigmoid(x, as_tanh=self.function is Function.TANH)
             case Function.EXP | Function.GELU | Function.GELU_TANH if narrow or symmetric:
                 return unary_kernels.tabulated(x, result, rounded_once)
-            case Function.LOG | Function.RSQRT if narrow or symmetric:
-                limit = code_range(result.dtype)[self.function is Function.RSQRT]
-                at_zero = np.float32(limit - result.zero_point) * np.float32(result.scale)
-                return unary_kernels.tabulated(x, result, lambda real: np.where(real > 0, rounded_once(real), at_zero))
+            case Function.LOG if narrow or symmetric:
+                return unary_kernels.tabulated(x, result, on_positive(rounded_once, code_range(result.dtype)[0]))
+            case Function.RSQRT if symmetric:
+                return unary_kernels.tabulated(x, result, on_positive(_MEANINGS[self.function], 2**15 - 1))
         return None
