@@ -34,7 +34,7 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 def _per_channel(context: click.Context, option: click.Parameter, text: str | None) -> PerChannel | None:
     if text is None:
         return None
-    numbers = tuple(click.FLOAT.convert(part, option, context) for part in text.split(","))
+    numbers = tuple(click.FLOAT(part, option, context) for part in text.split(","))
     if not np.isfinite(numbers).all() or (option.name == "std" and not all(numbers)):
         raise click.BadParameter(f"pixels cannot be normalized with {text}")
     return numbers

@@ -81,7 +81,7 @@ def _items(file: InputFile, input_count: int) -> list[tuple[str | None, Array | 
     if not all(isinstance(member, np.ndarray) for member in members.values()):
         raise InputError(f"{file.path} is a zip file that holds other things than arrays")
     if len(members) == 1 and (file.name is not None or input_count == 1):
-        return [(file.name, *members.values())]
+        return [(file.name, array) for array in members.values()]
     if file.name is not None:
         if file.name not in members:
             raise InputError(f"{file.path} has no array {file.name!r}, only {list(members)}")
@@ -132,7 +132,7 @@ def random_inputs(specs: Sequence[TensorSpec]) -> dict[str, Array]:
             raise InputError(f"the size of the input {spec} varies: give it with --shape, or give an input file")
         shape = [1 if isinstance(extent, str) else extent for extent in spec.shape]
         if is_float(spec.dtype):
-            values = random.uniform(-1, 1, shape)
+            values: Array = random.uniform(-1, 1, shape)
         else:
             values = random.integers(0, 256, shape) if spec.quantization or spec.dtype.itemsize == 1 else np.ones(shape)
         arrays[spec.name] = np.asarray(values).astype(spec.dtype)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from ulna import InputError
@@ -30,11 +31,24 @@ class Labels:
     def __len__(self) -> int:
         return sum(map(bool, self.lines))
 
+    @cached_property
+    def _numbered(self) -> dict[int, str]:
+        """Empty unless each line has a number of its own."""
+        numbered = {int(match[1]): match[2] for line in self.lines if (match := _NUMBERED.fullmatch(line))}
+        return numbered if len(numbered) == len(self) else {}
+
+    def name_of(self, number: float) -> str | None:
+        """The name of a class that a model gives by number, which detectors store as a float."""
+        if not float(number).is_integer():
+            return None
+        if self._numbered:
+            return self._numbered.get(int(number))
+        return self.lines[int(number)] if 0 <= number < len(self.lines) else None
+
     def for_classes(self, count: int) -> list[str] | None:
         """A name for each class, or None if these are not the labels of so many classes."""
         names = [line for line in self.lines if line]
-        numbered = {int(match[1]): match[2] for line in names if (match := _NUMBERED.fullmatch(line))}
-        if numbered and len(numbered) == len(names):
+        if numbered := self._numbered:
             if min(numbered) <= 1 and max(numbered) - min(numbered) + 1 == len(names):
                 names = [numbered[number] for number in sorted(numbered)]
             elif len(names) != count:  # Otherwise the numbers belong to the names, as in "5 euro".

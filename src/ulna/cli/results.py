@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ VALUES_SHOWN = 16
 def class_count(shape: Sequence[int]) -> int | None:
     """The number of classes, if the shape is that of one vector of scores for each item of a batch."""
     extents = [extent for extent in (shape[1:] or shape) if extent != 1]
-    return extents[0] if len(extents) == 1 and math.prod(shape) else None
+    return extents[0] if len(extents) == 1 and 0 not in shape else None
 
 
 def summarize(spec: TensorSpec, array: Array) -> dict[str, Any]:
@@ -52,6 +51,9 @@ def as_lines(summary: dict[str, Any]) -> Iterator[str]:
                 yield f" item {position}"
             for entry in classes:
                 yield f"  {entry['score']:8.4f}  {entry['index']:5}  {entry['label'] or ''}".rstrip()
+    elif labels := summary.get("labels"):
+        shown = [label or "?" for label in labels[:VALUES_SHOWN]]
+        yield "  " + ", ".join(shown + ["..."] * (len(labels) > VALUES_SHOWN))
     elif values := summary.get("values"):
         yield "  " + " ".join(map(_number, values))
     elif "min" in summary:

@@ -13,6 +13,7 @@ import numpy as np
 
 from ulna import system
 from ulna.cli import options, terminal
+from ulna.cli.hints import read_hints
 from ulna.cli.images import Imaging, image_options
 from ulna.cli.inputs import InputFile, random_inputs, read_inputs
 
@@ -45,7 +46,8 @@ def command(
     start = time.perf_counter()
     with options.load(model_path, settings) as model:
         load_seconds = time.perf_counter() - start
-        arrays = read_inputs(input_files, model.inputs, Imaging(**imaging), {})
+        stated = read_hints(model_path, model, settings.get("signature")).normalizations if inputs else {}
+        arrays = read_inputs(input_files, model.inputs, Imaging(**imaging), stated)
         arrays |= random_inputs([spec for spec in model.inputs if spec.name not in arrays])
         warm_up = _time(lambda: model.run(arrays), 0 if runs else seconds * WARM_UP_SHARE, 1)
         samples = _time(lambda: model.run(arrays), 0 if runs else seconds, runs or 1)

@@ -9,6 +9,7 @@ import click
 
 from ulna import InputError
 from ulna.cli import files, options, results, terminal
+from ulna.cli.hints import read_hints
 from ulna.cli.images import Imaging, image_options
 from ulna.cli.inputs import InputFile, read_inputs
 from ulna.cli.labels import Labels
@@ -49,18 +50,22 @@ def command(
             raise click.BadParameter("the outputs are saved as a .npz file, so name it so", param_hint="--output")
         output = files.checked_destination(output, [model_path, labels_path, *(file.path for file in input_files)])
     with options.load(model_path, settings) as model:
-        arrays = model.run(read_inputs(input_files, model.inputs, Imaging(**imaging), {}))
+        hints = read_hints(model_path, model, settings.get("signature"))
+        arrays = model.run(read_inputs(input_files, model.inputs, Imaging(**imaging), hints.normalizations))
     if output:
         files.save_arrays(output, arrays)
 
     summaries = []
     for name, spec in {spec.name: spec for spec in model.outputs}.items():
         summaries.append(summary := results.summarize(spec, arrays[name]))
-        if count := results.class_count(arrays[name].shape):
-            names = labels.for_classes(count) if labels else None
+        if name in hints.value_labels:
+            summary["labels"] = list(map((labels or hints.value_labels[name]).name_of, arrays[name].ravel().tolist()))
+        elif count := results.class_count(arrays[name].shape):
+            chosen = labels or hints.score_labels.get(name)
+            names = chosen.for_classes(count) if chosen else None
             if names or (top and not labels):
                 summary["classes"] = results.best_classes(spec.dequantize(arrays[name]), top or DEFAULT_TOP, names)
-    if (labels or top) and not any("classes" in summary for summary in summaries):
+    if (labels or top) and not any("classes" in summary or "labels" in summary for summary in summaries):
         wanted = f"the {len(labels)} labels in {labels_path}" if labels else "--top"
         shapes = ", ".join(f"{name!r} {list(array.shape)}" for name, array in arrays.items())
         raise InputError(f"no output is a vector of scores for {wanted}; the outputs are {shapes}")

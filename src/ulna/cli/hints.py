@@ -1,0 +1,44 @@
+"""What a model's file says about its own use: how to normalize images, and the names of its classes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ulna import Model, ModelError, formats
+from ulna.cli.images import Normalization
+from ulna.cli.labels import Labels
+from ulna.cli.terminal import note
+
+
+@dataclass(frozen=True)
+class Hints:
+    """Each is by the name of an input or output."""
+
+    normalizations: dict[str, Normalization] = field(default_factory=dict)
+    score_labels: dict[str, Labels] = field(default_factory=dict)
+    value_labels: dict[str, Labels] = field(default_factory=dict)
+    """For outputs that hold class numbers, as a detector's do."""
+
+
+def read_hints(path: Path, model: Model, signature: str | None) -> Hints:
+    """TFLite's metadata describes the main subgraph's tensors by position, so it says nothing of a signature's."""
+    content = path.read_bytes() if path.is_file() and signature is None else b""
+    # Looking for the name first spares most models the import of the TFLite reader.
+    if b"TFLITE_METADATA" not in content or formats.identify(memoryview(content)) != "tflite":
+        return Hints()
+    from ulna.formats.tflite.metadata import read_metadata
+
+    hints = Hints()
+    try:
+        metadata = read_metadata(memoryview(content))
+    except ModelError as error:
+        note(f"the model's metadata is ignored: {error}")
+        return hints
+    for spec, normalization in zip(model.inputs, metadata.normalizations, strict=True):
+        if normalization:
+            hints.normalizations[spec.name] = (normalization.mean, normalization.std)
+    for spec, labels in zip(model.outputs, metadata.labels, strict=True):
+        if labels:
+            (hints.value_labels if labels.of_values else hints.score_labels)[spec.name] = Labels(labels.names)
+    return hints
