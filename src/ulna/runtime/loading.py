@@ -17,7 +17,7 @@ from ulna import backends as backend_registry
 from ulna import cache, formats, system
 from ulna.backends import Backend, Options
 from ulna.errors import Error, InputError, ModelError
-from ulna.formats import Shapes
+from ulna.formats import Shapes, external
 from ulna.graph import Graph, Symbolic
 from ulna.graph.rewrite import specialize
 from ulna.runtime import stages  # noqa: F401  The cache's entries hold its records.
@@ -64,13 +64,15 @@ def _compile_file(
 ) -> CompiledModel:
     settings = [(backend.name, backend.options, backend.fingerprint()) for backend in backends]
     key = cache.key(data, repr((settings, shapes, signature)))
-    if not (compiled := cache.fetch(key)):
-        compiled = compile_model(import_graph(data, path, shapes, signature), backends)
+    compiled, other_files = cache.fetch(key) or (None, {})
+    if not (compiled and external.unchanged(path and path.parent, other_files)):
+        with external.recording() as other_files:
+            compiled = compile_model(import_graph(data, path, shapes, signature), backends)
         open_axes = {name: axes for name, axes in formats.open_axes(data, signature).items() if name not in shapes}
         if any(open_axes.values()):
             inputs = tuple(replace(spec, open_axes=open_axes.get(spec.name, ())) for spec in compiled.inputs)
             compiled = replace(compiled, inputs=inputs, original=np.array(data, np.uint8))
-        cache.store(key, compiled)
+        cache.store(key, (compiled, other_files))
     return compiled
 
 

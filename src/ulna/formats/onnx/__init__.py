@@ -1,0 +1,53 @@
+"""The ONNX importer. It follows the standard, and ONNX Runtime where that leaves a choice."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnx import ValueInfoProto
+
+from ulna.errors import InputError, UnsupportedError
+from ulna.formats import Shapes
+from ulna.formats.onnx import file
+from ulna.formats.onnx.scope import Library, Scope
+from ulna.graph import Graph, Symbolic, TensorType, Value
+from ulna.graph.dimensions import substitute
+from ulna.ops.control import Deferred
+
+
+def read(data: memoryview, *, shapes: Shapes, signature: str | None, folder: Path | None) -> Graph:
+    if signature is not None:
+        raise InputError(f"there is no signature {signature!r}: an ONNX model has none")
+    model = file.parse(data, folder)
+    stored = file.stored_tensors(model.graph)
+    types = {info.name: _input_type(info, shapes) for info in model.graph.input if info.name not in stored}
+    for info in model.graph.output:
+        if info.type.WhichOneof("value") not in (None, "tensor_type"):
+            file.declared_element(info)
+    sizes = {
+        extent.name: size
+        for name, type in types.items()
+        for extent, size in zip(type.shape, shapes.get(name, ()), strict=False)
+        if isinstance(extent, Symbolic) and extent.name
+    }
+    inputs = {
+        name: Value(type.with_shape(substitute(extent, sizes) for extent in type.shape), name)
+        for name, type in types.items()
+    }
+    names = [info.name for info in model.graph.output]
+    return Graph(list(inputs.values()), Scope(Library.of(model), model.graph, inputs).outputs(), names)
+
+
+def resume(deferred: Deferred, inputs: Sequence[Value]) -> list[Value]:
+    model = file.parse(memoryview(deferred.excerpt))
+    values = dict(zip((info.name for info in model.graph.input), inputs, strict=False))
+    return Scope(Library.of(model), model.graph, values, positions=deferred.bookmark).outputs(resumed=True)
+
+
+def _input_type(info: ValueInfoProto, shapes: Shapes) -> TensorType:
+    if type := file.declared_type(info):
+        return type
+    if info.name not in shapes:
+        raise UnsupportedError(f"the file does not give the rank of the input {info.name!r}: pass it in `shapes`")
+    return file.declared_element(info).of_shape(shapes[info.name])

@@ -1,0 +1,178 @@
+"""Resizing, and sampling at positions that another tensor gives."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from ulna.errors import UnsupportedError
+from ulna.formats.onnx.rows import terms
+from ulna.formats.onnx.rows.call import Call, row
+from ulna.formats.onnx.rows.movement import distinct_axes
+from ulna.graph import Dimension, Value, require
+from ulna.graph.dimensions import product
+from ulna.graph.rewrite import apply
+from ulna.ops.indexing import Gather
+from ulna.ops.layouts import expand_dims, reshape, unstack
+from ulna.ops.regions import RegionAlign
+from ulna.ops.resize import Coordinates, Interpolation, Nearest, Resize
+from ulna.ops.unary import Function
+
+_INTERPOLATIONS = {
+    prefix + kind.name.lower(): kind
+    for kind in Interpolation
+    for prefix in (("",) if kind is Interpolation.NEAREST else ("", "bi"))
+}
+_COORDINATES = {
+    "asymmetric": Coordinates.ASYMMETRIC,
+    "tf_half_pixel_for_nn": Coordinates.CENTERS,
+    "half_pixel": Coordinates.HALF_PIXEL,
+    "pytorch_half_pixel": Coordinates.HALF_PIXEL_OR_ORIGIN,
+    "half_pixel_symmetric": Coordinates.HALF_PIXEL_SYMMETRIC,
+    "align_corners": Coordinates.ALIGN_CORNERS,
+    "tf_crop_and_resize": Coordinates.REGION,
+}
+_NEAREST = {
+    "floor": Nearest.FLOOR,
+    "ceil": Nearest.CEILING,
+    "round_prefer_ceil": Nearest.HALF_UP,
+    "round_prefer_floor": Nearest.HALF_DOWN,
+}
+
+
+def _scaled(extent: Dimension, scale: float) -> Dimension:
+    """The floor of the float32 product, which is a formula in the extent where that product is exact."""
+    require(0 < scale < 2**30, "scales must be positive and finite")
+    ratio = Fraction(scale)
+    if ratio.denominator <= 64:
+        return extent * ratio.numerator // ratio.denominator
+    return int(np.float32(int(extent)) * np.float32(scale))
+
+
+def _floats(call: Call, position: int) -> list[float]:
+    value = call.optional(position)
+    return call.array(position).astype(float).ravel().tolist() if value and value.type.size != 0 else []
+
+
+def _targets(call: Call, extents: Sequence[Dimension]) -> tuple[Sequence[Dimension], Sequence[float]]:
+    """The new extents, and the scales if those come first."""
+    scales = call.attribute("scales", None) or _floats(call, 1 if call.version < 11 else 2)
+    sizes = call.dimensions(3) if call.optional(3) else []
+    pick = call.choice("keep_aspect_ratio_policy", {"stretch": None, "not_larger": min, "not_smaller": max}, "stretch")
+    require(sorted((len(scales), len(sizes))) == [0, len(extents)], f"it needs {len(extents)} scales or sizes")
+    if scales:
+        return list(map(_scaled, extents, scales)), scales
+    if not pick:
+        return sizes, []
+    scale = pick(int(size) / int(extent) for size, extent in zip(sizes, extents, strict=True))
+    return [math.floor(scale * int(extent) + 0.5) for extent in extents], [scale] * len(extents)
+
+
+@row("Resize", "Upsample")
+def resize(call: Call) -> Value:
+    x = call[0]
+    axes = distinct_axes(call.attribute("axes", None) or range(x.rank), x.rank)
+    sizes, scales = _targets(call, [x.shape[axis] for axis in axes])
+    coordinates = call.choice("coordinate_transformation_mode", _COORDINATES, "asymmetric")
+    corners = (_floats(call, 1) or [0.0] * len(axes) + [1.0] * len(axes)) if coordinates is Coordinates.REGION else []
+    require(len(corners) in (0, 2 * len(axes)), f"the region needs {2 * len(axes)} numbers")
+    region = list(zip(corners, corners[len(axes) :], strict=False))
+    changed = [
+        which
+        for which, axis in sorted(enumerate(axes), key=lambda pair: pair[1])
+        if sizes[which] != x.shape[axis] or (scales and scales[which] != 1) or (region and region[which] != (0, 1))
+    ]
+    is_image = x.rank > 2 and all(axes[which] > 1 for which in changed)
+    shrinks_by_old_rule = call.version == 10 and any(scale < 1 for scale in scales)
+    layer = Resize(
+        call.choice("mode", _INTERPOLATIONS),
+        tuple(axes[which] - is_image for which in changed),
+        tuple(sizes[which] for which in changed),
+        coordinates,
+        call.choice("nearest_mode", _NEAREST, "ceil" if shrinks_by_old_rule else "floor"),
+        divides=True,
+        scales=tuple(scales[which] for which in changed if scales and coordinates is not Coordinates.ALIGN_CORNERS),
+        region=tuple(region[which] for which in changed if region),
+        fill=call.attribute("extrapolation_value", 0.0),
+        cubic_coefficient=call.attribute("cubic_coeff_a", -0.75),
+        excludes_outside=call.flag("exclude_outside"),
+        antialias=call.flag("antialias"),
+    )
+    if shrinks_by_old_rule and layer.interpolation is Interpolation.NEAREST and max(scales) > 1:
+        raise UnsupportedError("in opset 10, nearest neighbours cannot shrink one axis and enlarge another")
+    if not changed:
+        return x
+    return terms.channels_first(apply(layer, terms.channels_last(x))) if is_image else apply(layer, x)
+
+
+@row("RoiAlign")
+def region_align(call: Call) -> Value:
+    layer = RegionAlign(
+        (call.attribute("output_height"), call.attribute("output_width")),
+        call.attribute("spatial_scale"),
+        call.attribute("sampling_ratio"),
+        call.choice(
+            "coordinate_transformation_mode", {"half_pixel": True, "output_half_pixel": False}, "output_half_pixel"
+        ),
+        call.choice("mode", {"avg": False, "max": True}),
+    )
+    return terms.channels_first(apply(layer, terms.channels_last(call[0]), call[1], call[2]))
+
+
+def _taps(position: Value, interpolation: Interpolation) -> list[tuple[Value, Value]]:
+    """The whole positions around a position, with their weights."""
+    if interpolation is Interpolation.NEAREST:
+        return [(terms.unary(Function.ROUND, position), terms.like(position, 1))]
+    low = terms.unary(Function.FLOOR, position)
+    after = terms.subtract(position, low)
+    before = terms.subtract(1, after)
+    weights = {0: before, 1: after}
+    if interpolation is Interpolation.CUBIC:
+        weights = {}
+        for near, far, t, rest in ((0, -1, after, before), (1, 2, before, after)):
+            weights[far] = terms.multiply(terms.multiply(t, -0.75), terms.multiply(rest, rest))
+            weights[near] = terms.add(
+                terms.multiply(terms.add(terms.multiply(t, 1.25), -2.25), terms.multiply(t, t)), 1
+            )
+    return [(terms.add(low, offset), weight) for offset, weight in weights.items()]
+
+
+def _reflected(position: Value, extent: Dimension, aligned: bool) -> Value:
+    low, span = (0, extent - 1) if aligned else (-0.5, extent)
+    phase = terms.modulo(terms.subtract(position, low), terms.larger(terms.like(position, 2 * span), 1e-30))
+    return terms.add(terms.smaller(phase, terms.subtract(2 * span, phase)), low)
+
+
+@row("GridSample")
+def grid_sample(call: Call) -> Value:
+    """A weighted sum of gathers, one for each combination of a tap along each axis."""
+    x, grid = terms.channels_last(call[0]), terms.widened(call[1])
+    interpolation, aligned = call.choice("mode", _INTERPOLATIONS), call.flag("align_corners")
+    padding = call.choice("padding_mode", {name: name for name in ("zeros", "border", "reflection")})
+    space = x.shape[1:-1]
+    require(grid.rank == x.rank and grid.shape[-1] == len(space), f"the grid {grid.type} does not fit {call[0].type}")
+    axes = []
+    for axis, (extent, relative) in enumerate(zip(space, reversed(unstack(grid, -1)), strict=True)):
+        position = terms.multiply(terms.add(terms.multiply(relative, extent - aligned), extent - 1), 0.5)
+        if padding == "reflection" and interpolation is not Interpolation.CUBIC:
+            position = _reflected(position, extent, aligned)
+        taps = []
+        for whole, weight in _taps(position, interpolation):
+            whole = _reflected(whole, extent, aligned) if padding == "reflection" else whole
+            inside = terms.smaller(terms.larger(whole, 0), extent - 1)
+            weight = terms.select(terms.equal(whole, inside), weight, 0) if padding == "zeros" else weight
+            taps.append((terms.multiply(terms.cast(inside, np.int64), product(space[axis + 1 :])), weight))
+        axes.append(taps)
+    pixels, samples = reshape(x, (x.shape[0], product(space), x.shape[-1])), []
+    dtype = np.result_type(terms.widened(x).dtype, grid.dtype)
+    for corner in itertools.product(*axes):
+        offsets, weights = zip(*corner, strict=True)
+        picked = apply(Gather(1, batch_rank=1), pixels, functools.reduce(terms.add, offsets))
+        weight = terms.broadcast_to(functools.reduce(terms.multiply, weights), grid.shape[:-1])
+        samples.append(terms.multiply(terms.cast(picked, dtype), terms.cast(expand_dims(weight, -1), dtype)))
+    return terms.channels_first(terms.cast(functools.reduce(terms.add, samples), x.dtype))

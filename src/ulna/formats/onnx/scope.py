@@ -1,0 +1,272 @@
+"""Translating the nodes of one ONNX graph or function body. Only the types of inputs are trusted."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TypeProto
+from onnx.defs import OpSchema
+
+from ulna.errors import Error, ModelError, UnsupportedError
+from ulna.formats.onnx import file, sizes
+from ulna.formats.onnx.rows import ROWS, Call
+from ulna.formats.translation import Layer, Translator
+from ulna.graph import Graph, Source, TensorType, Value, constant, require
+
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
+"""The rows know what each operator means in these versions of the standard."""
+_DEEPEST_NESTING = 40
+_REFUSED_FAMILIES = {
+    "strings": ("String", "Regex", "TfIdf"),
+    "sequences": ("Sequence", "ConcatFromSequence", "SplitToSequence"),
+    "optionals": ("Optional",),
+    "random numbers": ("Random", "Bernoulli", "Multinomial"),
+}
+
+
+@dataclass(frozen=True)
+class Library:
+    """What gives a node its meaning: the version of each domain, and the model's own functions."""
+
+    opsets: Mapping[str, int]
+    functions: Mapping[tuple[str, str, str], FunctionProto]
+    depth: int = 0
+    """How many graphs and function calls lie around the node."""
+
+    @classmethod
+    def of(cls, model: ModelProto) -> Library:
+        functions = {(function.domain, function.name, function.overload): function for function in model.functions}
+        return cls(_versions(model.opset_import), functions)
+
+    def nested(self, imports: Iterable[OperatorSetIdProto] = ()) -> Library:
+        require(self.depth < _DEEPEST_NESTING, "functions call themselves, or graphs are nested too deeply")
+        return replace(self, opsets={**self.opsets, **_versions(imports)}, depth=self.depth + 1)
+
+    def function(self, node: NodeProto) -> FunctionProto | None:
+        return self.functions.get((node.domain, node.op_type, node.overload))
+
+    def schema(self, node: NodeProto) -> OpSchema | None:
+        return None if _domain(node.domain) else _schema(str(node.op_type), self.opsets.get("", 0))
+
+
+class Scope(Translator[str]):
+    format = "onnx"
+
+    def __init__(
+        self, library: Library, graph: GraphProto, values: Mapping[str, Value], positions: Sequence[int] = ()
+    ) -> None:
+        """`positions` are the nodes' indices in the user's file, if this graph is an excerpt."""
+        self.library, self.graph = library, graph
+        self.tensors = file.stored_tensors(graph)
+        super().__init__(values)
+        self.inputs = [value for value in values.values() if value.data is None]
+        self.given = sizes.symbols_of(self.inputs)
+        self.measurers: dict[str, Value] = {}
+        """For each size that depends on data, the first value that has it as an extent."""
+        self.unrounded: dict[Value, Value] = {}
+        """The float32 totals behind 16-bit reductions. A logarithm or a root of one keeps their range and digits."""
+        self.declared = {info.name: info for info in (*graph.value_info, *graph.output)}
+        self.layers = [
+            Layer(
+                Source(str(node.name), _operator(node), index),
+                [name or None for name in (*node.input, *file.captured_names(node))],
+                [name or None for name in node.output],
+                node,
+            )
+            for index, node in zip(positions or range(len(graph.node)), graph.node, strict=True)
+        ]
+
+    def outputs(self, *, resumed: bool = False) -> list[Value]:
+        """The outputs of the model's main graph, of which a part may be left for run time."""
+        outputs = self.translate(self.layers, [info.name for info in self.graph.output], resumed=resumed)
+        return sizes.anchored(outputs, self.inputs, self.measurers)
+
+    def inline(
+        self, graph: GraphProto, values: Mapping[str, Value], imports: Iterable[OperatorSetIdProto] = ()
+    ) -> list[Value]:
+        """The outputs of a graph within a node. What cannot be translated here holds up the whole node."""
+        inner = Scope(self.library.nested(imports), graph, values)
+        inner.given, inner.measurers = inner.given | self.given, self.measurers
+        for layer in inner.layers:
+            try:
+                if reason := inner.refusal(layer):
+                    raise UnsupportedError(reason)
+                outputs = inner.convert(layer, [inner.value(key) if key else None for key in layer.inputs])
+            except Error as error:
+                raise type(error)(f"in {layer.source}: {error}") from error
+            inner.values.update(
+                (key, value) for key, value in zip(layer.outputs, outputs, strict=False) if key and value
+            )
+        return [inner.value(info.name) for info in graph.output]
+
+    @contextlib.contextmanager
+    def subgraph(self, inputs: Sequence[Value]) -> Iterator[Callable[[Sequence[Value]], Graph]]:
+        """Yields a function that makes a graph of outputs. The sizes that the block measures are that graph's own."""
+        given, measurers = self.given, self.measurers
+        self.given, self.measurers = given | measurers.keys() | sizes.symbols_of(inputs), {}
+        try:
+            yield lambda outputs: Graph(inputs, sizes.anchored(outputs, inputs, self.measurers))
+        finally:
+            self.given, self.measurers = given, measurers
+
+    def stored(self, key: str) -> Value:
+        require(key in self.tensors, f"the tensor {key!r} is read before anything has computed it")
+        try:
+            return constant(file.array_of(self.tensors[key]), name=str(key))
+        except Error as error:
+            raise type(error)(f"{key!r}: {error}") from error
+
+    def declared_type(self, key: str) -> TensorType | None:
+        try:
+            info = self.declared[key]
+            return file.declared_type(info) or file.declared_element(info).of_shape([])
+        except (KeyError, Error):
+            return None
+
+    def refusal(self, layer: Layer[str]) -> str | None:
+        name = layer.source.operator
+        schema: Any = self.library.schema(layer.content)
+        if self.library.function(layer.content):
+            return None
+        if name not in ROWS:
+            for family, prefixes in _REFUSED_FAMILIES.items():
+                if name.startswith(prefixes):
+                    return f"{family} are not supported"
+            if "training" in layer.content.domain:
+                return "training is not supported"
+            if not (schema and (schema.has_function or schema.has_context_dependent_function)):
+                return "Ulna does not have this operator"
+        if _domain(layer.content.domain):
+            return None
+        opset, newest = self.library.opsets.get("", 0), min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+        if not schema:
+            return f"opset {opset} does not have this operator"
+        oldest = _schema(name, OLDEST_OPSET)
+        if opset > newest or (oldest and schema.since_version < oldest.since_version):
+            return f"opset {opset} is not supported, only {OLDEST_OPSET} to {newest}"
+        unknown = [attribute.name for attribute in layer.content.attribute if attribute.name not in schema.attributes]
+        return f"the attribute {unknown[0]!r} is not part of opset {opset}" if unknown else None
+
+    def convert(self, layer: Layer[str], inputs: Sequence[Value | None]) -> Sequence[Value | None]:
+        node, count = layer.content, len(layer.content.input)
+        captured = {
+            key: value for key, value in zip(layer.inputs[count:], inputs[count:], strict=True) if key and value
+        }
+        function = self.library.function(node)
+        schema = None if function else self.library.schema(node)
+        call = Call(self, node, schema, inputs[:count], captured, {attribute.name for attribute in node.attribute})
+        try:
+            if function:
+                outputs = self._call(function, call)
+            else:
+                call.check_signature()
+                row = ROWS.get(layer.source.operator, self.expand)
+                results = sizes.folded(call, row) or row(call)
+                outputs = [results] if isinstance(results, Value) else results
+        except (ArithmeticError, LookupError, TypeError, ValueError, MemoryError) as error:
+            raise ModelError(f"its inputs or attributes are not valid ({error})") from error
+        if call.unread:
+            raise UnsupportedError(f"the attribute {min(call.unread)!r} is not supported")
+        for position, key in enumerate(layer.outputs):
+            value = outputs[position] if position < len(outputs) else None
+            require(value or not key, f"it has no output {position}")
+            if key and value and not value.name and (value.producer or value.data is not None):
+                value.name = str(key)
+            if value and not value.type.is_static:
+                for name in sizes.symbols_of([value]) - self.given:
+                    self.measurers.setdefault(name, value)
+        return outputs
+
+    def expand(self, call: Call) -> Sequence[Value | None]:
+        """Translate an operator by the function body with which the standard defines it."""
+        schema: Any = call.schema  # The package's stubs lack the members that give function bodies.
+        opset = self.library.opsets[""]
+        versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
+        version = max((version for version in versions if version <= opset), default=min(versions))
+        if schema.has_function:
+            body = schema.get_function_with_opset_version(version)
+        else:
+            types = [_type_message(value).SerializeToString() for value in call.inputs]
+            try:
+                body = schema.get_context_dependent_function_with_opset_version(
+                    version, call.node.SerializeToString(), types
+                )
+            except RuntimeError as error:
+                raise ModelError(str(error)) from error
+        function = FunctionProto.FromString(body)
+        require(function.node, "the standard does not define it for these inputs and attributes")
+        defaults = [attribute.default_value for attribute in schema.attributes.values() if attribute.default_value.name]
+        function.attribute_proto.extend(defaults)
+        call.unread.clear()
+        return self._call(function, call)
+
+    def _call(self, function: FunctionProto, call: Call) -> Sequence[Value | None]:
+        require(len(call.inputs) <= len(function.input), f"the function takes {len(function.input)} input(s)")
+        call.unread.difference_update(function.attribute, (default.name for default in function.attribute_proto))
+        values = {name: value for name, value in zip(function.input, call.inputs, strict=False) if value}
+        wanted = [name for name, given in zip(function.output, call.node.output, strict=False) if given]
+        graph = GraphProto(node=function.node, output=[onnx.ValueInfoProto(name=name) for name in wanted])
+        arguments = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.node.attribute)}
+        _bind(graph, arguments, set(function.input) - set(values))
+        outputs = dict(zip(wanted, self.inline(graph, values, function.opset_import), strict=True))
+        return [outputs.get(name) for name in function.output]
+
+    def bookmark(
+        self, layers: Sequence[Layer[str]], inputs: Sequence[str], outputs: Sequence[str]
+    ) -> tuple[bytes, Any]:
+        graph = GraphProto(
+            node=[layer.content for layer in layers],
+            input=[onnx.ValueInfoProto(name=name) for name in inputs],
+            output=[self.declared.get(name, onnx.ValueInfoProto(name=name)) for name in outputs],
+        )
+        imports = [OperatorSetIdProto(domain=name, version=version) for name, version in self.library.opsets.items()]
+        excerpt = ModelProto(graph=graph, opset_import=imports, functions=self.library.functions.values())
+        return excerpt.SerializeToString(), tuple(layer.source.index for layer in layers)
+
+
+def _bind(graph: GraphProto, arguments: Mapping[str, AttributeProto], absent: set[str]) -> None:
+    """Give a copy of a function's body the attributes of one call, and leave out the inputs that the call does."""
+    for node in graph.node:
+        if absent:
+            node.input[:] = ["" if name in absent else name for name in node.input]
+        for attribute in list(node.attribute):
+            if attribute.ref_attr_name in arguments:
+                name = attribute.name
+                attribute.CopyFrom(arguments[attribute.ref_attr_name])
+                attribute.name = name
+            elif attribute.ref_attr_name:
+                node.attribute.remove(attribute)
+            elif attribute.HasField("g"):
+                _bind(attribute.g, arguments, absent)
+
+
+def _type_message(value: Value | None) -> TypeProto:
+    if not value:
+        return TypeProto()
+    shape = [extent if isinstance(extent, int) else str(extent) for extent in value.shape]
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+
+
+@functools.lru_cache(1024)
+def _schema(name: str, opset: int) -> OpSchema | None:
+    try:
+        return onnx.defs.get_schema(name, min(max(opset, 0), onnx.defs.onnx_opset_version()))
+    except onnx.defs.SchemaError:
+        return None
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _versions(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def _operator(node: NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if _domain(node.domain) else str(node.op_type)

@@ -1,0 +1,44 @@
+"""Sizes as data."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from ulna.graph import Element, Operator, Shape, Tensor, TensorType, require
+from ulna.graph.types import DType
+from ulna.records import Array
+
+
+@dataclass(frozen=True)
+class Extents(Operator):
+    """A small tensor of integers that are formulas in the model's sizes. It has no input."""
+
+    entries: Shape
+    """In row-major order."""
+    shape: tuple[int, ...]
+    dtype: DType
+
+    def infer(self) -> TensorType:
+        require(self.dtype.kind in "iu", f"sizes cannot be {self.dtype}")
+        require(len(self.entries) == math.prod(self.shape), f"{len(self.entries)} sizes do not fill {list(self.shape)}")
+        return Element(self.dtype).of_shape(self.shape)
+
+    def evaluate(self) -> Array:
+        return np.array([int(entry) for entry in self.entries], np.int64).astype(self.dtype).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class After(Operator):
+    """The first input. The others are not read, but must be computed, because they measure sizes that are in use."""
+
+    can_fold: ClassVar[bool] = False
+
+    def infer(self, x: TensorType, *measured: TensorType) -> TensorType:
+        return x
+
+    def evaluate(self, x: Tensor, *measured: Tensor) -> Array:
+        return x.array
