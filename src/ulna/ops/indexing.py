@@ -270,8 +270,13 @@ class Range(Operator):
         )
         return Element(self.dtype).of_shape([self.count])
 
+    @property
+    def working_type(self) -> Any:
+        """What the arithmetic is done in."""
+        return (np.float64 if self.dtype.itemsize == 8 else np.float32) if is_float(self.dtype) else np.int64
+
     def evaluate(self) -> Array:
-        wide: Any = (np.float64 if self.dtype.itemsize == 8 else np.float32) if is_float(self.dtype) else np.int64
+        wide = self.working_type
         return (np.arange(int(self.count)).astype(wide) * wide(self.step) + wide(self.start)).astype(self.dtype)
 
 

@@ -136,37 +136,6 @@ def split_v(call: Call) -> list[Value]:
     return layouts.split(call[0], call.integers(1), _scalar(call, 2))
 
 
-@row("SLICE")
-def slice_(call: Call) -> Value:
-    x, starts, sizes = call[0], call.integers(1), call.integers(2)
-    require(len(starts) == len(sizes) == x.rank, f"a slice must name each axis of {x.type}")
-    counts = [
-        extent - start if size == -1 else size for extent, start, size in zip(x.shape, starts, sizes, strict=True)
-    ]
-    return layouts.slice_axes(x, {axis: (starts[axis], counts[axis], 1) for axis in range(x.rank)})
-
-
-@row("STRIDED_SLICE")
-def strided_slice(call: Call) -> Value:
-    x, options = call[0], call.options(tflite.StridedSliceOptions)
-    begin, end, strides = call.integers(1), call.integers(2), call.integers(3)
-    if options.Offset:  # The end is a distance from the beginning.
-        require(not options.EllipsisMask | options.NewAxisMask, "an offset end cannot go with new or skipped axes")
-        ends = zip(begin, end, x.shape, strict=False)
-        end = [length + (start + int(extent) if start < 0 else start) for start, length, extent in ends]
-    return layouts.strided_slice(
-        x,
-        begin,
-        end,
-        strides,
-        begin_mask=options.BeginMask,
-        end_mask=options.EndMask,
-        ellipsis_mask=options.EllipsisMask,
-        new_axis_mask=options.NewAxisMask,
-        shrink_axis_mask=options.ShrinkAxisMask,
-    )
-
-
 @row("REVERSE_V2")
 def reverse(call: Call) -> Value:
     return layouts.reverse(call[0], call.integers(1))
