@@ -126,6 +126,7 @@ def _operator(model, layer, index):
     code = schema.OperatorCodeT()
     code.builtinCode = getattr(schema.BuiltinOperator, layer.operator, schema.BuiltinOperator.CUSTOM)
     code.deprecatedBuiltinCode = min(code.builtinCode, 127)
+    code.version = 2 if layer.operator == "BROADCAST_TO" else 1  # LiteRT has dropped its first version.
     if code.builtinCode == schema.BuiltinOperator.CUSTOM:
         code.customCode = layer.operator
     stored = schema.OperatorT()
