@@ -69,6 +69,11 @@ def test_an_index_out_of_range_fails_the_run(run, operation, others):
         run(operation, X, *others)
 
 
+def test_every_index_is_out_of_range_for_an_empty_axis(run):
+    with pytest.raises(ulna.InputError, match="out of range"):
+        run(Gather(), X[:0], [0])
+
+
 @pytest.mark.parametrize("merge", MERGES, ids=repr)
 def test_scatters_merge_repeated_indices_in_order(run, merge):
     rows, updates = [2, 0, 2], X[::-1] * 2 + 1

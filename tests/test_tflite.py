@@ -157,7 +157,7 @@ def sparse_model(columns):
 
 def test_sparse_weights():
     data = sparse_model([0, 2, 1])
-    np.testing.assert_array_equal(ulna.load(data).run({})["t1"], litert(data)({})["t1"])
+    np.testing.assert_array_equal(*ulna.load(data).run({}).values(), *litert(data)({}).values())
     with pytest.raises(ulna.ModelError, match="sparse"):
         ulna.load(sparse_model([0, 3, 1]))
 

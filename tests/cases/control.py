@@ -40,7 +40,7 @@ def counting_loop(carried, body_layers, body_input, body_output):
 
 
 def loops():
-    x, y, part, start = vector(), vector(), vector(), Tensor("int32", (1,))
+    x, y, part, start = vector(), vector(), Tensor("float32"), Tensor("int32", (1,))
     table = constant([0.5, 1, 2, -1, 3, 4, 0.25], "float32")
     bodies = {
         "squaring": lambda index: [Layer("MUL", [x, x], [y])],

@@ -39,13 +39,20 @@ def _signed(view: View) -> Expression:
 
 def _positions(context: Context, operator: Indexing, indices: View, extent: Dimension) -> View:
     """The indices as checked int32 offsets into an axis."""
-    decline_unless(assume_at_least(extent, 1), "there is no kernel that indexes an empty axis")
     index = _signed(indices)
     limit = size(extent, index.dtype)
     if operator.wraps_negative:
         index = select(index < 0, index + limit, index)
     index = check((index >= 0) & (index < limit), index, f"an index is out of range for an axis of extent {extent}")
     return context.map(indices.shape, index.cast(np.int32))
+
+
+def _table_and_indices(context: Context, node: Node) -> tuple[View, View]:
+    """An empty table gets an element to read, since a kernel finishes before a failed check is seen."""
+    x, indices = map(context.view, node.operands)
+    if not all(assume_at_least(extent, 1) for extent in x.shape):
+        x = View.of_array(np.zeros((), x.dtype)).broadcast(x.shape)
+    return x, indices
 
 
 def _placed(view: View, axes: list[int], shape: Shape) -> View:
@@ -61,7 +68,7 @@ def _pinned(view: View, axis: int, shape: Shape) -> View:
 
 @lowers(Gather)
 def lower_gather(context: Context, node: Node, operator: Gather) -> View:
-    x, indices = map(context.view, node.operands)
+    x, indices = _table_and_indices(context, node)
     shape, axis, batch = node.output.shape, operator.axis, operator.batch_rank
     end = axis + indices.rank - batch
     positions = _placed(
@@ -73,7 +80,7 @@ def lower_gather(context: Context, node: Node, operator: Gather) -> View:
 
 @lowers(GatherND)
 def lower_gather_nd(context: Context, node: Node, operator: GatherND) -> View:
-    x, indices = map(context.view, node.operands)
+    x, indices = _table_and_indices(context, node)
     shape, batch, last = node.output.shape, operator.batch_rank, indices.rank - 1
     rest, moves = x, []
     for entry in range(int(indices.shape[-1])):
@@ -86,7 +93,7 @@ def lower_gather_nd(context: Context, node: Node, operator: GatherND) -> View:
 
 @lowers(GatherElements)
 def lower_gather_elements(context: Context, node: Node, operator: GatherElements) -> View:
-    x, indices = map(context.view, node.operands)
+    x, indices = _table_and_indices(context, node)
     shape, axis = node.output.shape, operator.axis
     position = load(_positions(context, operator, indices, x.shape[axis]))
     return context.map(shape, load(_pinned(x, axis, shape), (position, x.shape[axis], x.strides[axis])))
@@ -126,6 +133,7 @@ def _scatter_rows(context: Context, node: Node, operator: Scatter, targets: View
     )
     if count == 0:
         return context.view(x)
+    decline_unless(rows, "there is no kernel that scatters into an empty tensor")
     shape, targets = (rows, width), context.reshape(targets, (count,))
     old = load(context.reshape(context.view(x), shape))
     new = context.reshape(context.view(updates), (count, width))
