@@ -151,6 +151,10 @@ class Value:
         flags = [other for other in others if isinstance(other, str)]
         return self.function.call(f"llvm.{name}.{suffix}", self.dtype, values[0].lanes, *values, *flags)
 
+    def fenced(self) -> Value:
+        """The same 32-bit lanes, at no cost. LLVM will not regroup a chain of additions across this."""
+        return self.bitcast(np.float32).intrinsic("arithmetic.fence").bitcast(self.dtype)
+
     def cast(self, to: DTypeLike) -> Value:
         dtype = np.dtype(to)
         if dtype == BOOL and self.dtype != BOOL:
@@ -375,12 +379,14 @@ class Function:
             yield start
             return
         with self.when(self.index(start) < stop) if may_be_empty else contextlib.nullcontext():
-            counter = Variable(self.index(start))
-            with self.forever() as leave:
-                current = counter.value
-                yield current
-                counter.value = following = current + step
-                leave(following >= stop)
+            counter, top, after = Variable(self.index(start)), self._fresh(), self._fresh()
+            self.emit(f"br label %{top}\n{top}:")
+            current = counter.value
+            yield current
+            counter.value = following = self.value(f"add nsw {current}, {step}", current.dtype)
+            exact = isinstance(start, int) and isinstance(stop, int) and stop > start and (stop - start) % step == 0
+            self.emit(f"br {following.differs(stop) if exact else following < stop}, label %{top}, label %{after}")
+            self.emit(f"{after}:")
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Target:
 
 
 _X86_FEATURES = frozenset({"sse4.2", "popcnt", "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt"})
+_X86_TUNING = frozenset({"fast-variable-perlane-shuffle"})
 _ARM_CAPABILITY_BITS = {"neon": 1, "dotprod": 20}
 
 
@@ -36,7 +37,7 @@ def host() -> Target:
     triple, _, features = llvm.host()
     if triple.startswith("x86_64"):
         # A core's name would bring all of its extensions with it, even those that a hypervisor has turned off.
-        return Target(triple, "x86-64", features & _X86_FEATURES)
+        return Target(triple, "x86-64", features & _X86_FEATURES | _X86_TUNING)
     if triple.startswith("aarch64"):
         capabilities, _ = system.hardware_capabilities()
         return Target(

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -34,19 +34,24 @@ class PixelPosition(Position):
     """Axis 2 counts pixels through the whole image, so a dense view's address needs no division."""
 
     width: Dimension = 1
+    starts: dict[View, Pointer] = field(default_factory=dict)
+    """The pixel's first channel in each view that has been asked for."""
 
     def address(self, view: View) -> Pointer:
-        _, row_stride, pixel_stride, channel_stride = view.strides
-        pixel_stride = row_stride if self.width == 1 else pixel_stride
-        strides = (0, row_stride - self.width * pixel_stride, pixel_stride, channel_stride)
-        return super().address(View(view.buffer, (2,) * 4, strides, view.offset))
+        if view not in self.starts:
+            _, row_stride, pixel_stride, _ = view.strides
+            pixel_stride = row_stride if self.width == 1 else pixel_stride
+            strides = {1: row_stride - self.width * pixel_stride, 2: pixel_stride}
+            offset = sum(self.coordinates[axis] * self.kernel.size(stride) for axis, stride in strides.items())
+            self.starts[view] = self.kernel.start_of(view) + offset
+        return self.starts[view] + self.coordinates.get(3, 0) * self.kernel.size(view.strides[3])
 
     def coordinate(self, axis: int) -> Index:
         at = super().coordinate(axis)
         return at - self.coordinates[1] * self.kernel.size(self.width) if axis == 2 else at
 
     def at_channels(self, first: Index, count: int) -> PixelPosition:
-        return PixelPosition(self.kernel, {**self.coordinates, 3: first}, 3, count, self.width)
+        return replace(self, coordinates={**self.coordinates, 3: first}, lane_axis=3, lanes=count)
 
 
 def choose_tile(
@@ -134,6 +139,8 @@ class ConvolutionKernel:
                 pixel = smaller(pixel, end - 1)
                 row = pixel // width
             position = PixelPosition(kernel, {1: row, 2: pixel}, width=self.width)
+            for other in self.stage.views:  # Once for the tile, and not again for each panel.
+                position.address(other)
             yield position, position.address(corners)
 
     def _pairs(self, vectors: int) -> list[range]:

@@ -53,15 +53,11 @@ class DepthwiseKernel:
 
     def _pixels_per_vector(self) -> int:
         """With few channels, a vector can hold several pixels, if every view has them side by side."""
-        primitive, count, nodes = self.primitive, self.block // self.channels, list(walk(self.stage.expression))
-        views = [primitive.input, primitive.output, *(node.detail.view for node in nodes if node.function == "load")]
-        fits = (
-            self.block % self.channels == 0
-            and primitive.window.strides[1] == 1
-            and primitive.output.shape[2] % count == 0
-        )
-        dense = all(view.strides[2:] == (self.channels, 1) for view in views)
-        return count if fits and dense and all(node.function != "coordinate" for node in nodes) else 1
+        primitive, count = self.primitive, self.block // self.channels
+        if self.block % self.channels or primitive.window.strides[1] != 1 or primitive.output.shape[2] % count != 0:
+            return 1
+        dense = all(view.strides[2:] == (self.channels, 1) for view in (primitive.input, *self.stage.views))
+        return count if dense and all(node.function != "coordinate" for node in walk(self.stage.expression)) else 1
 
     def emit(self) -> Extent:
         kernel, (_, height, width, _) = self.kernel, self.primitive.output.shape

@@ -10,8 +10,9 @@ from ulna.backends.cpu.ir import Index, Value, concatenate
 from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.backends.cpu.kernels.render import Position, Renderer
 from ulna.graph.types import code_range
-from ulna.lowering.expression import rebuild, result
+from ulna.lowering.expression import rebuild, result, walk
 from ulna.lowering.primitives import Contraction
+from ulna.lowering.views import View
 from ulna.records import Array
 
 
@@ -29,6 +30,11 @@ class OutputStage:
             if not self.requantizer:
                 steps = requantization.expression(result(np.int32), self.output.shape)
                 self.expression = rebuild(self.expression, lambda node: steps if node.function == "result" else node)
+
+    @property
+    def views(self) -> list[View]:
+        """The output, and all that the epilogue reads."""
+        return [self.output, *(node.detail.view for node in walk(self.expression) if node.function == "load")]
 
     def best_order(self, vectors: int) -> list[int]:
         """Which of their channels the lanes of one or two vectors should hold, where the kernel can choose."""

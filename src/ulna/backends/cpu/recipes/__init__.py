@@ -9,6 +9,6 @@ from ulna.backends.cpu.targets import Target
 
 
 def recipes_for(target: Target) -> Recipes:
-    if target.architecture == "x86_64" and "avx2" in target.features:
+    if target.architecture == "x86_64" and {"avx2", "f16c"} <= target.features:
         return X86Recipes(target)
     return ArmRecipes(target) if target.architecture == "aarch64" else Recipes(target)

@@ -28,7 +28,8 @@ class PairDot(Dot):
         return [first + part * 4 + lane for first in range(0, block, 8) for lane in range(4)]
 
     def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        return sums + sums.function.call("llvm.x86.avx2.pmadd.wd", np.int32, LANES, inputs, weights)
+        # Left to itself, LLVM adds the products to each other first, and runs out of registers.
+        return (sums + sums.function.call("llvm.x86.avx2.pmadd.wd", np.int32, LANES, inputs, weights)).fenced()
 
 
 def _low_products(left: Value, right: Value) -> Value:

@@ -1,0 +1,144 @@
+"""The cpu backend against the reference, on random chains of layers with awkward shapes.
+
+A tiny cache and free barriers make even these small networks run in bands and on several threads.
+"""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ulna
+from ulna import system
+from ulna.backends.cpu import chains, llvm, targets
+from ulna.graph import Element, Graph, Quantization, constant, placeholder
+from ulna.graph.dimensions import symbol
+from ulna.graph.rewrite import apply
+from ulna.ops.elementwise import Arithmetic, Binary, Clamp
+from ulna.ops.linear import Convolution
+from ulna.ops.movement import Pad
+from ulna.ops.pooling import Pool, Pooling
+from ulna.ops.windows import Window
+
+CHANNELS = st.sampled_from([1, 2, 3, 4, 7, 8, 9, 16, 17, 24, 33, 48])
+PAIRS = {limit: st.tuples(st.integers(1, limit), st.integers(1, limit)) for limit in (2, 3, 4)}
+LAYER = st.fixed_dictionaries(
+    {
+        "kind": st.sampled_from(["pointwise", "dense", "depthwise", "depthwise", "residual", "pool", "pad"]),
+        "channels": CHANNELS,
+        "size": PAIRS[4],
+        "strides": st.sampled_from([(1, 1), (1, 1), (2, 2), (1, 3), (3, 1)]),
+        "dilations": st.sampled_from([(1, 1), (1, 1), (2, 3)]),
+        "extra_padding": st.sampled_from([0, 0, 0, 5]),
+        "clamped": st.booleans(),
+        "gain": st.sampled_from([1, 1, 1, 300]),
+    }
+)
+NETWORK = st.fixed_dictionaries(
+    {
+        "dtype": st.sampled_from(["float32", "int8", "uint8"]),
+        "shape": st.tuples(st.integers(1, 3), st.integers(1, 30), st.integers(1, 20), CHANNELS),
+        "layers": st.lists(LAYER, min_size=1, max_size=4),
+        "seed": st.integers(0, 2**16),
+    }
+)
+
+
+def element(random, dtype):
+    if dtype == "float32":
+        return Element(np.dtype(dtype))
+    middle = 128 * (dtype == "uint8")
+    return Element(np.dtype(dtype), Quantization(random.uniform(0.01, 0.03), middle + random.integers(-60, 60)))
+
+
+def values(random, dtype, shape):
+    if dtype == "float32":
+        return random.uniform(-1, 1, shape).astype(dtype)
+    return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+
+
+def convolution(random, x, window, channels, groups, gain):
+    dtype, shape = x.dtype.name, (channels, *window.size, x.shape[-1] // groups)
+    spread = np.prod(shape[1:]) ** -0.5
+    if dtype == "float32":
+        operands = (
+            constant(values(random, dtype, shape) * np.float32(spread)),
+            constant(values(random, dtype, channels)),
+        )
+    else:
+        scales = gain * spread / 127 * random.uniform(0.5, 2, channels if dtype == "int8" else 1)
+        quantization = Quantization(scales, 0 if dtype == "int8" else random.integers(256), axis=0)
+        bias = random.integers(-999, 999, channels, np.int32)
+        operands = constant(values(random, dtype, shape), quantization), constant(bias)
+    return apply(Convolution(window, groups, result=element(random, dtype)), x, *operands)
+
+
+def add_layer(random, x, kind, channels, size, strides, dilations, extra_padding, clamped, gain):
+    window = Window.valid(size, strides, dilations).padded_to_same(x.shape[1:3])
+    if kind == "pool":
+        return apply(Pool(Pooling.MAXIMUM if clamped else Pooling.AVERAGE, window), x)
+    if kind == "pad":
+        return apply(Pad(((0, 0), (size[0], extra_padding), (0, size[1]), (0, int(clamped)))), x)
+    if kind == "residual":
+        branch = convolution(random, x, Window.valid(size).padded_to_same(x.shape[1:3]), x.shape[-1], 1, 1)
+        return apply(Binary(Arithmetic.ADD, element(random, x.dtype.name)), x, branch)
+    if extra_padding:  # More than the window spans, so that some outputs see nothing else.
+        x = apply(Pad(((0, 0), (extra_padding,) * 2, (extra_padding, 0), (0, 0))), x)
+    if kind == "depthwise":
+        y = convolution(random, x, window, x.shape[-1] * (1 + (channels == 2)), x.shape[-1], gain)
+    else:
+        y = convolution(random, x, Window.valid((1, 1)) if kind == "pointwise" else window, channels, 1, gain)
+    return apply(Clamp((0, 2)), y) if clamped else y
+
+
+def build(network, shape):
+    random = np.random.default_rng(network["seed"])
+    y = x = placeholder(element(random, network["dtype"]).of_shape(shape), "x")
+    for layer in network["layers"]:
+        y = add_layer(random, y, **layer)
+    return Graph([x], [y], ["y"])
+
+
+def compare(graph, dtype, shapes, threads=(1, 3)):
+    reference = ulna.load(graph, backends=["reference"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(system, "level_2_cache_bytes", lambda: 24 << 10)
+        patch.setattr(chains, "PHASE_CYCLES", 1)
+        for count in threads:
+            model = ulna.load(graph, backends=["cpu"], threads=count)
+            for shape, seed in itertools.product(shapes, range(2)):  # A second run meets the first one's leftovers.
+                x = values(np.random.default_rng(seed), dtype, shape)
+                np.testing.assert_allclose(model.run(x)["y"], reference.run(x)["y"], 0, 1e-4 * (dtype == "float32"))
+
+
+@settings(max_examples=60)
+@given(NETWORK)
+def test_fixed_shapes(network):
+    compare(build(network, network["shape"]), network["dtype"], [network["shape"]])
+
+
+@settings(max_examples=20)
+@given(NETWORK)
+def test_symbolic_shapes_compile_once(network):
+    channels = network["shape"][3]
+    graph = build(network, (symbol("batch"), symbol("height"), symbol("width"), channels))
+    shapes = [network["shape"], (1, 1, 1, channels), (2, 19, 23, channels)]
+    ulna.load(graph, backends=["cpu"]).close()  # The native runtime is compiled by the first load.
+    compiles, compile_object = [], llvm.compile_object
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(llvm, "compile_object", lambda *arguments: compiles.append(1) or compile_object(*arguments))
+        compare(graph, network["dtype"], shapes, threads=[2])
+    assert len(compiles) == 1
+
+
+@settings(max_examples=15)
+@given(NETWORK)
+def test_portable_recipes(network):
+    """With no extension beyond the architecture's oldest, as on a processor that has no recipes of its own."""
+    host = targets.host()
+    plain = targets.Target(host.triple, host.cpu, host.features & {"sse4.2", "neon"})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(targets, "host", lambda: plain)
+        compare(build(network, network["shape"]), network["dtype"], [network["shape"]], threads=[1])
