@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ulna.backends.cpu.plan import IMAGE, Address, Loop, Step
+from ulna.backends.cpu.plan import IMAGE, Address, Step, StepLoop
 from ulna.graph import Dimension
 from ulna.graph.dimensions import Sizes, substitute
 
@@ -60,11 +60,11 @@ def _evaluator(sizes: Sizes) -> Callable[[Dimension], int]:
     return lambda dimension: dimension if isinstance(dimension, int) else symbolic(dimension)
 
 
-def instances(steps: Sequence[Step | Loop], sizes: Sizes) -> Iterator[Instance]:
+def instances(steps: Sequence[Step | StepLoop], sizes: Sizes) -> Iterator[Instance]:
     """Every step in the order of running, with loops written out."""
     evaluate = _evaluator({**sizes, IMAGE: 0})
     for item in steps:
-        if isinstance(item, Loop):
+        if isinstance(item, StepLoop):
             for index in range(evaluate(item.count)):
                 yield from instances(item.body, {**sizes, item.index: index})
         else:

@@ -19,9 +19,9 @@ from ulna.backends.cpu.plan import (
     IMAGE,
     Address,
     Feed,
-    Loop,
     Plan,
     Step,
+    StepLoop,
     Storage,
     kernel_name,
 )
@@ -75,9 +75,9 @@ class Compilation:
         storage, problems = tuple(self._storage), tuple(self._problems)
         return Plan(inputs, outputs, b"", len(self.kernels), constants, storage, self._steps, problems)
 
-    def _steps_of(self, routine: Sequence[Task | Repeat]) -> tuple[Step | Loop, ...]:
+    def _steps_of(self, routine: Sequence[Task | Repeat]) -> tuple[Step | StepLoop, ...]:
         return tuple(
-            Loop(item.index, item.count, self._steps_of(item.body))
+            StepLoop(item.index, item.count, self._steps_of(item.body))
             if isinstance(item, Repeat)
             else self._step(item, feeds=following in self._staging.feeds)
             for item, following in zip(routine, [*routine[1:], None], strict=False)

@@ -78,10 +78,10 @@ class Step(Record):
 
 
 @dataclass(frozen=True)
-class Loop(Record):
+class StepLoop(Record):
     index: str
     count: Dimension
-    body: tuple[Step | Loop, ...]
+    body: tuple[Step | StepLoop, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +93,7 @@ class Plan(Record):
     kernel_count: int
     constants: Array
     buffers: tuple[Storage, ...]
-    steps: tuple[Step | Loop, ...]
+    steps: tuple[Step | StepLoop, ...]
     problems: tuple[str, ...]
     """What a kernel's status means, counting from 1."""
 
