@@ -15,7 +15,9 @@ from ulna.graph import Element, Graph, Quantization, constant, placeholder
 from ulna.graph.dimensions import symbol
 from ulna.graph.rewrite import apply, apply_many
 from ulna.ops.dynamic_range import DynamicQuantize, DynamicRange
-from ulna.ops.linear import Convolution, Dense, MatMul, TransposedConvolution, matmul
+from ulna.ops.elementwise import Clamp
+from ulna.ops.linear import Convolution, Dense, MatMul, TransposedConvolution, matmul, transpose_matrices
+from ulna.ops.movement import Transpose
 from ulna.ops.rounding import Rounding
 from ulna.ops.windows import Window
 from ulna.records import as_dtype
@@ -160,6 +162,35 @@ def test_matmul_follows_numpy(backend, sample, left, right, constant_side):
     late = [i for i in (0, 1) if i != constant_side]
     got = compiled(backend, [values[i] for i in late], matmul(*values))(*(arrays[i] for i in late))
     np.testing.assert_allclose(got, np.asarray(arrays[0] @ arrays[1]), atol=2e-5, strict=True)
+
+
+def test_attention_products_over_any_size(backend, sample):
+    batch, rows, columns, depth = (symbol() for _ in range(4))
+    shapes = [(batch, rows, 3, depth), (batch, columns, 3, depth), (batch, columns, 3, 20)]
+    inputs = [fed(name, "float32", shape) for name, shape in zip("qkv", shapes, strict=True)]
+    query, key, value = (apply(Transpose((0, 2, 1, 3)), x) for x in inputs)
+    scores = apply(Clamp((0, 6)), matmul(query, transpose_matrices(key)))
+    run = compiled(backend, inputs, matmul(scores, value))
+    for b, m, n, d in [
+        (1, 1, 1, 1),
+        (2, 7, 3, 5),
+        (1, 12, 15, 8),
+        (2, 5, 16, 2),
+        (1, 20, 37, 9),
+        (1, 3, 0, 2),
+        (1, 3, 5, 0),
+    ]:
+        q, k, v = sample("float32", b, m, 3, d), sample("float32", b, n, 3, d), sample("float32", b, n, 3, 20)
+        want = np.einsum("bhmn,bnhc->bhmc", np.einsum("bmhd,bnhd->bhmn", q, k).clip(0, 6), v)
+        np.testing.assert_allclose(run(q, k, v), want, atol=1e-4, strict=True)
+
+
+def test_matrix_product_feeds_a_padded_convolution(backend, sample):
+    left, right, weights = (sample("float32", *shape) for shape in [(2, 5, 7, 3), (5, 3, 9), (4, 3, 3, 9)])
+    inputs = [fed("left", "float32", left.shape), fed("right", "float32", right.shape)]
+    layer = Convolution(Window.valid((3, 3)).padded_to_same((5, 7)))
+    got = compiled(backend, inputs, apply(layer, matmul(*inputs), constant(weights)))(left, right)
+    np.testing.assert_allclose(got, convolved(left @ right, weights, layer, (5, 7)), atol=1e-4)
 
 
 @pytest.mark.parametrize("late", [(0, 3), (0, 1, 3, 4)], ids=["constant_weights", "fed_weights"])

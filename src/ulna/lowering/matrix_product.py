@@ -15,9 +15,10 @@ class MatrixProduct(Primitive):
 
     left: View
     right: View
+    """Its columns are contiguous."""
 
     def as_reduce(self) -> Reduce:
-        """The same, for a backend that has no kernel for it. This form also takes operands of other types."""
+        """The same, for a backend that has no kernel for it. This form also takes any strides and any type."""
         *batch, rows, columns = self.output.shape
         rank = len(batch)
         left = self.left.expand(rank + 1, columns)

@@ -12,6 +12,7 @@ from ulna.backends.cpu.kernels.convolution import ConvolutionKernel
 from ulna.backends.cpu.kernels.depthwise import DepthwiseKernel
 from ulna.backends.cpu.kernels.elementwise import emit_map, emit_reduce
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel, Location, Problem
+from ulna.backends.cpu.kernels.matrix_product import emit_matrix_product
 from ulna.backends.cpu.plan import (
     ARENA,
     CONSTANTS,
@@ -32,6 +33,7 @@ from ulna.graph import Dimension, Graph
 from ulna.graph.dimensions import symbol
 from ulna.lowering.expression import Expression, rebuild, size
 from ulna.lowering.lower import lower
+from ulna.lowering.matrix_product import MatrixProduct
 from ulna.lowering.memory import aligned, aligned_bytes
 from ulna.lowering.primitives import (
     Contraction,
@@ -113,6 +115,8 @@ class Compilation:
                 return emit_map(kernel, primitive, by_rows=by_rows)
             case Reduce():
                 return emit_reduce(kernel, primitive, by_rows=by_rows)
+            case MatrixProduct():
+                return emit_matrix_product(kernel, primitive, by_rows=by_rows)
             case Convolution():
                 return ConvolutionKernel(kernel, primitive, self.recipes.dot(primitive.input.dtype)).emit()
             case Depthwise():

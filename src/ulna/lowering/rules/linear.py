@@ -264,9 +264,13 @@ def _reach(dtype: DType, zero_points: Array | None) -> int:
 def _multiply_matrices(context: Context, left: View, right: View, output: View) -> None:
     *batch, rows, columns = output.shape
     depth = left.shape[-1]
+    # With a vector on either side each element is used once, and a tile has nothing to keep in registers.
+    is_tiled = output.dtype == _FLOAT32 and 1 not in (rows, columns)
+    if is_tiled and right.strides[-1] != 1:
+        right = context.map(right.shape, load(right))
     left, right = left.broadcast((*batch, rows, depth)), right.broadcast((*batch, depth, columns))
     matrix_product = MatrixProduct(output, result(output.dtype), left, right)
-    context.emit(matrix_product.as_reduce())
+    context.emit(matrix_product if is_tiled else matrix_product.as_reduce())
 
 
 def _reduce_windows(context: Context, slide: Slide, weights: View, groups: int) -> None:
