@@ -15,7 +15,7 @@ from ulna.records import Array
 
 
 @dataclass(frozen=True)
-class Loop(ControlFlow):
+class For(ControlFlow):
     """Takes an int64 limit on the iterations, a condition, the carried tensors, and tensors that stay the same.
 
     The body takes the iteration's number in place of the limit. It gives the next condition, the next carried

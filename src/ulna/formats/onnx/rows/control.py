@@ -24,7 +24,7 @@ from ulna.ops import layouts
 from ulna.ops.control import conditional
 from ulna.ops.extents import Extents
 from ulna.ops.indexing import Gather
-from ulna.ops.loops import Loop
+from ulna.ops.loops import For
 
 _LONGEST_UNROLLING = 1024
 _TRUE = np.array(True)
@@ -105,7 +105,7 @@ def _loop(
         trips = maximum(count.item(), 0) if endless and count is not None and call.optional(0) else symbol()
     shapes = [type.shape for type in types[1:]]
     shapes += [(trips, *_seen_from_outside(value, closure.operands)) for value in body.outputs[len(state) :]]
-    return apply_many(Loop(body, len(state) - 1, tuple(shapes)), limit, *state, *closure.operands)
+    return apply_many(For(body, len(state) - 1, tuple(shapes)), limit, *state, *closure.operands)
 
 
 def _is_true(condition: Value) -> bool:
