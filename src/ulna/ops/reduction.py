@@ -132,8 +132,8 @@ class Reduce(Operator):
 
     def _steps(self, x: Tensor, result: Element, count: int) -> Array:
         if self.kind is not Reduction.PRODUCT:
-            factor = mean_fixed_point(x.element.scale / result.scale, count if self.kind is Reduction.MEAN else 1)
-            return multiply_twice_rounded(self._combine(x.centered()), *factor)
+            scaling = mean_fixed_point(x.element.scale / result.scale, count if self.kind is Reduction.MEAN else 1)
+            return multiply_twice_rounded(self._combine(x.centered()), *scaling)
         if not count:
             return self._combine(x.centered()) * round(min(1 / result.scale, 2**40))
         shape = [1 if axis in self.axes else extent for axis, extent in enumerate(x.shape)]

@@ -93,8 +93,7 @@ class Softmax(_Exponential):
 
     def logit_ratio(self, x: Element) -> float:
         """The steps of the int16 table's input in one step of x."""
-        with np.errstate(over="ignore"):
-            return float(np.float32(x.scale * self.beta)) / _LOGIT_STEP
+        return x.scale * self.beta / _LOGIT_STEP
 
     def _interpolated(self, x: Tensor) -> Array:
         exponentials, reciprocals = int16_tables()

@@ -2,52 +2,75 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from ulna.graph import Node, Shape
-from ulna.graph.types import code_range, is_float
+from ulna.graph import Element, Node, Shape
+from ulna.graph.types import is_float
+from ulna.lowering import quantized
 from ulna.lowering.context import Context, lowers
-from ulna.lowering.expression import Expression, coordinate, literal, load, maximum, minimum, select, size
+from ulna.lowering.expression import Expression, call, coordinate, literal, load, maximum, minimum, select, size
 from ulna.lowering.views import View
 from ulna.ops.pooling import Pool, Pooling
-from ulna.ops.windows import Window
+from ulna.ops.reduction import Reduction, identity
 
 
 @lowers(Pool)
 def lower_pool(context: Context, node: Node, operator: Pool) -> View:
-    (x,), shape, window = node.operands, node.output.shape, operator.window
-    floating, largest = is_float(x.dtype), operator.kind is Pooling.MAXIMUM
-    fill = 0 if not largest else -math.inf if floating else code_range(x.dtype)[0]
-    padded = context.pad(context.view(x), ((0, 0), *window.padding, (0, 0)), literal(fill, x.dtype))
-    taps = load(padded.windows(window))
-    if floating:
-        taps = taps.cast(np.promote_types(x.dtype, np.float32))
-    if largest:
-        return context.reduce(shape, window.size, taps, "maximum", lambda top: top.cast(x.dtype))
-    count = _taps_inside(window, x.shape[1:-1])
-    if floating:
-        return context.reduce(
-            shape, window.size, taps, "add", lambda total: (total / count.cast(total.dtype)).cast(x.dtype)
-        )
+    (x,), shape, element = node.operands, node.output.shape, node.output.element
+    space, on_codes = x.shape[1:-1], operator.is_on_codes(x.element)
+    window, largest = operator.covering_window(space), operator.kind is Pooling.MAXIMUM
+    view, given = context.view(x), x.element
+    if not on_codes and not is_float(x.dtype):  # Each code is decoded once, not once for each window.
+        view, given = context.map(x.shape, context.real(x, x.shape)), Element(np.dtype(np.float32))
+    fill = literal(identity(Reduction.MAXIMUM if largest else Reduction.SUM, view.dtype), view.dtype)
+    windows = context.pad(view, ((0, 0), *window.padding, (0, 0)), fill).windows(window)
+    taps = load(replace(windows, shape=shape + window.size))
+    taps = taps if on_codes else quantized.decode(taps, given, shape + window.size)
 
-    def average(total: Expression) -> Expression:
-        divisor = count.cast(total.dtype)
-        return (select(total < 0, total - (divisor >> 1), total + (divisor >> 1)) / divisor).cast(x.dtype)
+    @functools.cache
+    def counted(with_padding: bool) -> Expression:
+        if not window.is_padded:
+            return literal(math.prod(window.size), np.int32)
+        counts = context.map(shape[1:-1], _taps_inside(operator, space, with_padding))
+        return load(counts.expand(counts.rank).broadcast(shape))
 
-    wide = np.int32 if math.prod(window.size) * 256**x.dtype.itemsize < 2**31 else np.int64
-    return context.reduce(shape, window.size, taps.cast(wide), "add", average)
+    def finish(total: Expression) -> Expression:
+        if largest and operator.empty_is_zero and window.is_padded:
+            total = select(counted(False) > 0, total, given.zero_point)
+        elif operator.kind in (Pooling.AVERAGE, Pooling.ROOT_MEAN_SQUARE):
+            count = maximum(counted(operator.counts_padding), 1).cast(total.dtype)
+            if window.is_padded and given.zero_point:  # What the divisor counts beyond the input is a real zero.
+                total += (count - counted(False).cast(total.dtype)) * given.zero_point
+            total = _rounded_quotient(total, count, reach) if on_codes else total / count
+        total = call("square_root", total) if operator.kind is Pooling.ROOT_MEAN_SQUARE else total
+        return total.cast(x.dtype) if on_codes else quantized.encode(total, element, shape)
+
+    reach = math.prod(window.size) * 256**x.dtype.itemsize
+    if on_codes and not largest:
+        taps = taps.cast(np.int32 if reach < 2**31 else np.int64)
+    taps = taps * taps if operator.kind is Pooling.ROOT_MEAN_SQUARE else taps
+    return context.reduce(shape, window.size, taps, "maximum" if largest else "add", finish)
 
 
-def _taps_inside(window: Window, space: Shape) -> Expression:
-    """How many taps of the window at the current output position miss the padding; at least 1."""
-    if not window.is_padded:
-        return literal(math.prod(window.size), np.int32)
-    count = literal(1, np.int32)
-    for axis, extent in enumerate(space):
-        start = coordinate(axis + 1) * window.strides[axis] - size(window.padding[axis][0])
-        gap, taps = window.dilations[axis], window.size[axis]
-        first, end = (minimum((maximum(edge - start, 0) + (gap - 1)) / gap, taps) for edge in (0, size(extent)))
+def _rounded_quotient(total: Expression, count: Expression, reach: int) -> Expression:
+    """With ties away from zero, for a total within ±reach."""
+    total = select(total < 0, total - (count >> 1), total + (count >> 1))
+    if reach > 2**22:
+        return total / count
+    # Vector units cannot divide integers. At this size, no float32 quotient rounds up to a whole number.
+    return (total.cast(np.float32) / count.cast(np.float32)).cast(np.int32)
+
+
+def _taps_inside(operator: Pool, space: Shape, with_padding: bool) -> Expression:
+    """Over the output's space: how many taps of each window meet the input, or also its declared padding."""
+    window, count = operator.window, literal(1, np.int32)
+    for axis, (extent, (before, after)) in enumerate(zip(space, window.padding, strict=True)):
+        start, gap, taps = coordinate(axis) * window.strides[axis], window.dilations[axis], window.size[axis]
+        edges = (0, before + extent + after) if with_padding else (before, before + extent)
+        first, end = (minimum((maximum(size(edge) - start, 0) + (gap - 1)) / gap, taps) for edge in edges)
         count = count * (end - first)
-    return maximum(count, 1)
+    return count

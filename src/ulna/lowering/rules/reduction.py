@@ -1,39 +1,130 @@
-"""Reductions."""
+"""Reductions and running sums."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ulna.graph import Node, Shape
 from ulna.graph.dimensions import product
 from ulna.lowering import quantized
-from ulna.lowering.context import Context, lowers
-from ulna.lowering.expression import Expression, load, size
+from ulna.lowering.context import Context, decline_unless, lowers
+from ulna.lowering.expression import Expression, literal, load, select, size
+from ulna.lowering.primitives import Combiner, with_views
 from ulna.lowering.views import View
-from ulna.ops.reduction import Reduce, mean_fixed_point
+from ulna.ops.reduction import EXTREMES, CumulativeSum, Reduce, Reduction, mean_fixed_point
+from ulna.ops.rounding import Rounding
+
+_COMBINERS: dict[Reduction, Combiner] = {
+    Reduction.SUM: "add",
+    Reduction.PRODUCT: "multiply",
+    Reduction.MAXIMUM: "maximum",
+    Reduction.MINIMUM: "minimum",
+    Reduction.MEAN: "add",
+    Reduction.ANY: "maximum",
+    Reduction.ALL: "minimum",
+}
 
 
-def with_axes_last(view: View, axes: Sequence[int]) -> tuple[View, Shape, Shape]:
-    """The view as a `Reduce` iterates over it, the extents that are kept, and those that are reduced."""
-    moved = view.transpose([axis for axis in range(view.rank) if axis not in axes] + list(axes))
-    split = view.rank - len(axes)
-    return moved, moved.shape[:split], moved.shape[split:]
+def reduce_axes(
+    context: Context,
+    shape: Shape,
+    axes: Sequence[int],
+    operand: Expression,
+    combiner: Combiner,
+    finish: Callable[[Expression], Expression] = lambda total: total,
+) -> View:
+    """Combine an operand of that shape along some axes, which stay with an extent of 1.
+
+    Coordinates in the operand count the other axes first, and `finish` is iterated over those alone.
+    """
+    kept = [axis for axis in range(len(shape)) if axis not in axes]
+    operand = with_views(operand, lambda view: view.transpose([*kept, *axes]))
+    totals = context.reduce(tuple(shape[a] for a in kept), tuple(shape[a] for a in axes), operand, combiner, finish)
+    return View.dense(totals.buffer, [1 if axis in axes else extent for axis, extent in enumerate(shape)])
+
+
+def spread(totals: View, shape: Shape) -> Expression:
+    """What `reduce_axes` gave, at each position of the original shape."""
+    return load(totals.broadcast(shape))
+
+
+def _scan(context: Context, first: Expression, terms: View, step: Callable[..., Expression]) -> View:
+    """[1 + terms, ...]: first, and then step(the one before, term) for each index of the terms' first axis."""
+    states = View.allocate(first.dtype, (terms.shape[0] + 1, *terms.shape[1:]))
+    context.write(states.index(0, 0), first)
+    with context.repeat(terms.shape[0]) as index:
+        context.write(states.index(0, index + 1), step(load(states.index(0, index)), load(terms.index(0, index))))
+    return states
 
 
 @lowers(Reduce)
 def lower_reduce(context: Context, node: Node, operator: Reduce) -> View:
-    (x,), element = node.operands, node.output.element
-    view, kept, extents = with_axes_last(context.view(x), operator.axes)
-    count = product(extents)
+    (x,), element, kind = node.operands, node.output.element, operator.kind
+    kept = tuple(extent for axis, extent in enumerate(x.shape) if axis not in operator.axes)
+    count, stored = product([x.shape[axis] for axis in operator.axes]), context.stored(x, x.shape)
 
-    def mean(total: Expression) -> Expression:
-        if not element.quantization:
-            return (total / size(count, total.dtype)).cast(element.dtype)
-        factor = mean_fixed_point(x.element.scale / element.scale, int(count))
-        steps = quantized.multiply_twice_rounded(total - int(count) * x.element.zero_point, *factor, kept)
+    def reduced(operand: Expression, finish: Callable[[Expression], Expression]) -> View:
+        return reduce_axes(context, x.shape, operator.axes, operand, _COMBINERS[kind], finish)
+
+    def divided(total: Expression) -> Expression:
+        return total / size(count, total.dtype) if kind is Reduction.MEAN else total
+
+    if not operator.is_on_codes(x.element):
+        return reduced(context.real(x, x.shape), lambda total: quantized.encode(divided(total), element, kept))
+    if x.dtype.kind == "b":
+        # Reducing no bytes gives 0 or 255, which are the right truths too.
+        return reduced(stored.cast(np.uint8), lambda total: total.cast(x.dtype))
+    if kind in EXTREMES or not element.quantization:
+        if kind is Reduction.MEAN:
+            stored = stored.cast(np.uint64 if x.dtype.kind == "u" else np.int64)
+        return reduced(stored, lambda total: select(size(count) > 0, divided(total), total).cast(x.dtype))
+    if kind is Reduction.PRODUCT:
+        return context.reshape(_product(context, node, operator, kept, int(count)), node.output.shape)
+    factor = mean_fixed_point(x.element.scale / element.scale, int(count) if kind is Reduction.MEAN else 1)
+
+    def requantized(total: Expression) -> Expression:
+        steps = quantized.multiply_twice_rounded(total - size(count * x.element.zero_point), *factor, kept)
         return quantized.from_steps(steps, element)
 
-    operand = load(view).cast(np.int32) if element.quantization else quantized.decode(load(view), x.element, view.shape)
-    return context.reshape(context.reduce(kept, extents, operand, "add", mean), node.output.shape)
+    return reduced(stored.cast(np.int32), requantized)
+
+
+def _product(context: Context, node: Node, operator: Reduce, kept: Shape, count: int) -> View:
+    """A quantized product rounds after every factor, so the order matters."""
+    (x,) = node.operands
+    decline_unless(count, "a quantized product of no elements has no kernel")
+    order = [*operator.axes, *(axis for axis in range(x.rank) if axis not in operator.axes)]
+    factors = context.reshape(context.view(x).transpose(order), (count, *kept))
+
+    def centered(code: Expression) -> Expression:
+        return quantized.centered(code, x.element, kept)
+
+    def scaled(total: Expression) -> Expression:
+        return quantized.rescale(total, operator.product_ratio(x.element, count), kept, Rounding.SHORT)
+
+    def step(total: Expression, code: Expression) -> Expression:
+        return scaled(total.cast(np.int64) * centered(code).cast(np.int64))
+
+    totals = _scan(context, centered(load(factors.index(0, 0))), factors.slice(0, 1, count - 1), step)
+    return context.map(kept, quantized.from_steps(scaled(load(totals.index(0, count - 1))), node.output.element))
+
+
+@lowers(CumulativeSum)
+def lower_cumulative_sum(context: Context, node: Node, operator: CumulativeSum) -> View:
+    (x,) = node.operands
+    count, output = x.shape[operator.axis], View.allocate(x.dtype, x.shape)
+
+    def in_order(view: View) -> View:
+        view = view.transpose([operator.axis, *(axis for axis in range(x.rank) if axis != operator.axis)])
+        return view.slice(0, count - 1, count, -1) if operator.reverse else view
+
+    def step(total: Expression, term: Expression) -> Expression:
+        return total + quantized.decode(term, x.element, terms.shape[1:])
+
+    terms = in_order(context.view(x))
+    sums = _scan(context, literal(0, context.real(x, x.shape).dtype), terms, step)
+    wanted = load(sums.slice(0, int(not operator.exclusive), count))
+    context.write(in_order(output), quantized.encode(wanted, x.element, terms.shape))
+    return output

@@ -18,17 +18,14 @@ _KINDS = {"AVERAGE_POOL_2D": Pooling.AVERAGE, "MAX_POOL_2D": Pooling.MAXIMUM, "L
 _CUSTOM_KINDS = {"AveragePool3D": Pooling.AVERAGE, "MaxPool3D": Pooling.MAXIMUM}
 
 
-def with_declared_scale(call: Call, codes: Value) -> Value:
-    """LiteRT pools and resizes codes, whatever the output's quantization claims."""
-    return codes if codes.element == call.result else apply(Reinterpret(call.result.quantization), codes)
-
-
 @row(*_KINDS)
 def pool(call: Call) -> Value:
     options = call.options(tflite.Pool2DOptions)
     window = Window.valid((options.FilterHeight, options.FilterWidth), (options.StrideH, options.StrideW))
     pooled = apply(Pool(_KINDS[call.name], padded(window, call[0], options)), call[0])
-    return activated(with_declared_scale(call, pooled), options)
+    if pooled.element != call.result:  # The activation's bounds are in the output's scale.
+        pooled = apply(Reinterpret(call.result.quantization), pooled)
+    return activated(pooled, options)
 
 
 @row(*_CUSTOM_KINDS)
@@ -39,7 +36,7 @@ def pool_3d(call: Call) -> Value:
     require(options.get("padding") in ("SAME", "VALID"), "the padding is neither SAME nor VALID")
     window = Window.valid(_spatial(options, "ksize"), _spatial(options, "strides"))
     window = window.padded_to_same(x.shape[1:-1]) if options["padding"] == "SAME" else window
-    return with_declared_scale(call, apply(Pool(_CUSTOM_KINDS[call.name], window), x))
+    return apply(Pool(_CUSTOM_KINDS[call.name], window), x)
 
 
 def _spatial(options: Mapping[str, object], name: str) -> tuple[int, ...]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import tflite
 
 from ulna.formats.tflite.rows.call import Call, row
-from ulna.formats.tflite.rows.pooling import with_declared_scale
 from ulna.graph import Value, require
 from ulna.graph.rewrite import apply
 from ulna.ops.resize import Interpolation, Resize
@@ -22,8 +21,7 @@ def resize(call: Call) -> Value:
     interpolation, table = _RESIZES[call.name]
     options, sizes = call.options(table), tuple(call.integers(1))
     require(call[0].rank == 4, f"{call[0].type} is not a batch of images")
-    resized = apply(Resize.of_image(interpolation, sizes, options.AlignCorners, options.HalfPixelCenters), call[0])
-    return with_declared_scale(call, resized)
+    return apply(Resize.of_image(interpolation, sizes, options.AlignCorners, options.HalfPixelCenters), call[0])
 
 
 @row("RFFT2D")
