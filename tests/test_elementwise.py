@@ -30,7 +30,7 @@ def every_code(dtype):
     return np.arange(np.iinfo(dtype).min, np.iinfo(dtype).max + 1).astype(dtype)
 
 
-@pytest.fixture(params=["reference"])
+@pytest.fixture(params=["reference", "cpu"])
 def run(request):
     """Applies each operator to the same arrays, in one model."""
 
