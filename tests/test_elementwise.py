@@ -9,6 +9,7 @@ import pytest
 
 import ulna
 from ulna.graph import Element, Graph, Quantization, constant, placeholder
+from ulna.graph.dimensions import symbol
 from ulna.graph.rewrite import apply
 from ulna.lowering.linear_sums import linear_sum
 from ulna.ops.cast import Cast
@@ -179,6 +180,21 @@ def test_real_methods_differ_in_their_ties(run):
         [7, 8, 9, 11, 12, 13],
         [8, 8, 10, 10, 12, 12],
     ]
+
+
+def test_a_product_of_offset_int16_codes_does_not_overflow(run):
+    element, x = quantized("int16", 2**-16, -32768), np.int16([32767, 0])
+    (squares,) = run([Binary(Arithmetic.MULTIPLY)], x, x, elements=[element, element])
+    assert squares.tolist() == [32766, -16384]
+
+
+def test_sizes_may_be_symbolic():
+    x = placeholder(quantized("int8", 0.5).of_shape([symbol(), 3]), "x")
+    y = apply(Binary(Arithmetic.ADD), apply(Unary(Function.ABS), x), x)
+    model = ulna.load(Graph([x], [y], ["y"]), backends=["cpu"])
+    for rows in (0, 1, 19):
+        codes = np.arange(-20, 3 * rows - 20, dtype=np.int8).reshape(rows, 3)
+        np.testing.assert_array_equal(model.run(codes)["y"], 2 * np.maximum(codes, 0))
 
 
 def test_comparing_real_values_resolves_what_fixed_point_does_not(run):

@@ -6,12 +6,9 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-import numpy as np
-
 from ulna.errors import UnsupportedError
 from ulna.graph import Dimension, Node, Operator, Shape, Source, Symbolic, Value
 from ulna.graph.dimensions import product, symbol
-from ulna.graph.types import code_range
 from ulna.lowering import quantized
 from ulna.lowering.expression import Expression, load, result
 from ulna.lowering.primitives import Combiner, Map, Primitive, Reduce, Repeat, Routine, Task
@@ -87,14 +84,6 @@ class Context:
             inside = inside.slice(axis, before, extent)
         self.write(inside, load(view))
         return padded
-
-    def tabulate(self, node: Node) -> View:
-        """An elementwise node with one 8-bit input, as a table of its NumPy meaning for every code."""
-        (x,), output = node.operands, node.output
-        lowest = code_range(x.dtype)[0]
-        (table,) = node.evaluate([np.arange(lowest, lowest + 256).astype(x.dtype)])
-        index = self.stored(x, output.shape).cast(np.int32) - lowest
-        return self.map(output.shape, quantized.look_up(table, index, output.shape))
 
     @contextlib.contextmanager
     def repeat(self, count: Dimension) -> Iterator[Symbolic]:

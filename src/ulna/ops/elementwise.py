@@ -199,6 +199,8 @@ class Binary(Operator):
             return False
         if self.function is Arithmetic.PRELU:
             return right.dtype.itemsize == 1
+        if self.function is Arithmetic.MULTIPLY and left.dtype == np.int16 and (left.zero_point or right.zero_point):
+            return False  # The product would not fit 32 bits.
         if self.function is Arithmetic.SQUARED_DIFFERENCE:
             return left.dtype == right.dtype and left.dtype.itemsize == 1
         return left.dtype == right.dtype and self.function in _BASIC
