@@ -7,6 +7,7 @@ import functools
 import math
 import mmap
 import os
+import time
 from pathlib import Path
 
 _CPUS = Path("/sys/devices/system/cpu")
@@ -64,15 +65,13 @@ def hardware_capabilities() -> tuple[int, int]:
     return lookup(16), lookup(26)
 
 
-def thread_functions() -> tuple[int, int, int]:
-    """The addresses of `int wait(semaphore *)`, `int post(semaphore *)` and `int yield(void)`."""
-    wait, post, give_way = (
-        ctypes.cast(getattr(_libc(), name), ctypes.c_void_p).value or 0
-        for name in ("sem_wait", "sem_post", "sched_yield")
-    )
-    return wait, post, give_way
+def native_functions() -> list[int]:
+    """The addresses of POSIX's `sem_wait`, `sem_post`, `sched_yield` and `clock_gettime`, or their like."""
+    names = ("sem_wait", "sem_post", "sched_yield", "clock_gettime")
+    return [ctypes.cast(getattr(_libc(), name), ctypes.c_void_p).value or 0 for name in names]
 
 
+MONOTONIC_CLOCK = time.CLOCK_MONOTONIC
 SEMAPHORE_BYTES = 32
 
 

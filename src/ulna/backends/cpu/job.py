@@ -22,6 +22,8 @@ class Job(enum.IntEnum):
     POOL = 7
     RUN = 8
     STATUS = 9
+    TIMES = 10
+    """Null, or as many words as the table. Those of a call's header get its start, its end and its scratch."""
     DONE = 2 * LINE
     JOINED = 3 * LINE
     LEFT = 3 * LINE + 1
@@ -35,6 +37,7 @@ class Pool(enum.IntEnum):
     WAIT = 1
     POST = 2
     YIELD = 3
+    CLOCK = 4
     MAILBOXES = LINE
 
 

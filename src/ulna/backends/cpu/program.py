@@ -6,6 +6,7 @@ import ctypes
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from ulna import system
 from ulna.backends import Program
 from ulna.backends.cpu import job, llvm, threads
 from ulna.backends.cpu.job import LINE, Job
-from ulna.backends.cpu.plan import FIRST_INPUT, Plan, kernel_name
+from ulna.backends.cpu.plan import FIRST_INPUT, SCRATCH, Plan, Step, kernel_name
 from ulna.backends.cpu.schedule import Schedule, make_schedule
 from ulna.errors import Error, InputError
 from ulna.graph.dimensions import Sizes, substitute
@@ -33,6 +34,14 @@ class Sized:
     schedule: Schedule
     tensors: list[tuple[tuple[int, ...], DType]]
     """The inputs, then the outputs."""
+
+
+class TimedCall(NamedTuple):
+    step: Step
+    thread: int
+    start: int
+    end: int
+    """In nanoseconds on the monotonic clock."""
 
 
 def _sized(plan: Plan, thread_count: int, sizes: tuple[tuple[str, int], ...]) -> Sized:
@@ -66,6 +75,7 @@ class Context:
         self.address, bases, claims, arena, scratch, *copy_addresses = (block.ctypes.data for block in blocks)
 
         words, self.bases = blocks[0].view(np.int64), blocks[1].view(np.int64)
+        self.words = words
         words[:] = blocks[2][:] = 0
         self.bases[:] = arena, self.plan.constants.ctypes.data, scratch, *copy_addresses
         words[[Job.TABLE, Job.KERNELS, Job.CLAIMS]] = schedule.table.ctypes.data, self.kernels.ctypes.data, claims
@@ -128,6 +138,25 @@ class CpuProgram(Program):
         if status:
             raise InputError(self.plan.problems[status - 1])
         return outputs
+
+    def trace(self, inputs: Sequence[Array], sizes: Sizes) -> list[TimedCall]:
+        """Run, and time every call inside the native program. No other thread may be running this program."""
+        self.run(inputs, sizes)
+        context = self._idle[-1]
+        assert context.sized
+        schedule = context.sized.schedule
+        times = np.zeros_like(schedule.table)
+        context.words[Job.TIMES] = times.ctypes.data
+        try:
+            self.run(inputs, sizes)
+        finally:
+            context.words[Job.TIMES] = 0
+        calls = []
+        for position in schedule.calls():
+            start, end, scratch = times[position : position + 3].tolist()
+            thread = (scratch - int(context.bases[SCRATCH])) // schedule.scratch_bytes
+            calls.append(TimedCall(schedule.steps[schedule.table[position + 2]], thread, start, end))
+        return calls
 
     def _prepare(self, context: Context, sizes: Sizes) -> None:
         sized = self._sized(tuple(sizes.items()))

@@ -12,7 +12,7 @@ kernel's arguments.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,6 +45,13 @@ class Schedule:
     @property
     def task_count(self) -> int:
         return int(self.table[1])
+
+    def calls(self) -> Iterator[int]:
+        """The position of each call in the table."""
+        position = 4 + int(self.table[0]) + self.task_count
+        while position < len(self.table):
+            yield position
+            position += int(self.table[position + 1])
 
 
 def make_schedule(plan: Plan, sizes: Sizes, threads: int, cache_bytes: int) -> Schedule:
@@ -92,7 +99,7 @@ class _Writer:
         ]
         """The base and offset of each buffer. For a band, where the buffer would start if it were all there."""
         self.cache_bytes = cache_bytes
-        self.scratch_bytes = 0
+        self.scratch_bytes = SLACK_BYTES
         self.steps: dict[Step, int] = {}
         self.words: list[int] = []
 

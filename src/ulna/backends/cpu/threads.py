@@ -51,7 +51,7 @@ class Workers:
         """A forked child has none of its parent's threads, and starts its own when it needs them."""
         self.count, self._lock = 0, threading.Lock()
         self._words[:] = 0
-        self._words[[Pool.WAIT, Pool.POST, Pool.YIELD]] = system.thread_functions()
+        self._words[[Pool.WAIT, Pool.POST, Pool.YIELD, Pool.CLOCK]] = system.native_functions()
 
     def hire(self, count: int) -> None:
         """Have at least that many. If the system refuses a thread, runs go on with fewer."""

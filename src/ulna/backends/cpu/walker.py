@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ulna import system
 from ulna.backends.cpu import job as names
 from ulna.backends.cpu.ir import BOOL, INT32, INT64, Function, Index, Pointer, Value, Variable
 from ulna.backends.cpu.job import LINE, Job, Mailbox, Pool, State
@@ -55,8 +56,17 @@ def _number(pointer: Pointer) -> Value:
     return pointer.function.value(f"ptrtoint {pointer} to i64", INT64)
 
 
-def _system(pool: Pointer, name: Pool, *arguments: Pointer) -> None:
+def _system(pool: Pointer, name: Pool, *arguments: Pointer | Value) -> None:
     pool.function.call((pool + name).load_pointer(INT64), INT32, 1, *arguments)
+
+
+def _now(job: Pointer) -> Value:
+    """In nanoseconds."""
+    function = job.function
+    with function.at_entry():
+        time = function.pointer("alloca i64, i32 2", INT64)
+    _system((job + Job.POOL).load_pointer(INT64), Pool.CLOCK, function.constant(system.MONOTONIC_CLOCK, INT32), time)
+    return time.load() * 10**9 + (time + 1).load()
 
 
 def _idle(recipes: Recipes, pool: Pointer, spins: Variable) -> None:
@@ -84,12 +94,18 @@ def _walk() -> Function:
     """walk(job, bases, span) makes the calls from position `span[0]` of the table up to `span[1]`."""
     function = Function(3)
     job, bases, span = function.parameters
-    table, kernels = ((job + field).load_pointer(INT64) for field in (Job.TABLE, Job.KERNELS))
+    table, kernels, times = ((job + field).load_pointer(INT64) for field in (Job.TABLE, Job.KERNELS, Job.TIMES))
+    timed = _number(times).differs(0)
     position, end = Variable(span.load()), (span + 1).load()
     with function.forever() as leave:
         leave(position.value >= end)
         call = table + position.value
+        with function.when(timed):
+            (times + position.value).store(_now(job))
         status = function.call((kernels + call.load()).load_pointer(INT64), INT32, 1, call + CALL_HEADER, bases)
+        with function.when(timed):
+            (times + position.value + 1).store(_now(job))
+            (times + position.value + 2).store((bases + SCRATCH).load())
         with function.when(status.differs(0)):
             _replace(job + Job.STATUS, 0, status.cast(INT64))
         position.value += (call + 1).load()
