@@ -10,8 +10,9 @@ import numpy as np
 
 from ulna.graph import Element, Quantization, Tensor, TensorType, require
 from ulna.ops.gate_tables import ONE, sigmoid_table, tanh_table
+from ulna.ops.integer_math import inverse_square_root
 from ulna.ops.recurrent import LSTM, SIGMOID, TANH, Operands, Step
-from ulna.ops.rounding import fixed_point, high_product, multiply_twice_rounded, rescale, rounding_shift
+from ulna.ops.rounding import fixed_point, multiply_twice_rounded, rescale, rounding_shift
 from ulna.records import Array
 
 GATE_FRACTION_BITS = 12
@@ -161,17 +162,5 @@ def _normalize(sums: Array, least_variance: int) -> Array:
     units, total = sums.shape[1], sums.sum(1, keepdims=True)
     mean = np.sign(total) * ((np.abs(total) << NORMALIZED_FRACTION_BITS) // units)
     variance = ((sums * sums).sum(1, keepdims=True) * (2**20 // units) - mean * mean) >> 20
-    factor = _inverse_square_root(np.where(variance < 1, least_variance, variance))
+    factor = inverse_square_root(np.where(variance < 1, least_variance, variance))
     return multiply_twice_rounded((sums << NORMALIZED_FRACTION_BITS) - mean, *factor)
-
-
-def _inverse_square_root(x: Array) -> tuple[Array, Array]:
-    """A Q31 multiplier and an exponent, by five Newton steps in Q3.28."""
-    pairs = (29 - np.frexp(x)[1].astype(np.int64)) >> 1  # Of bits, that bring x into [2**27, 2**29).
-    half = rounding_shift(((x << np.maximum(2 * pairs, 0)) >> np.maximum(-2 * pairs, 0)) >> 1, 1)
-    root = np.full_like(x, 2**28)
-    for _ in range(5):
-        cube = np.minimum(high_product(high_product(root, root), root) << 6, 2**31 - 1)
-        root = (high_product(3 << 27, root) - high_product(half, cube)) << 3
-    root = high_product(root, round(2**30.5)) << np.maximum(pairs - 11, 0)
-    return np.where(x > 1, root, 2**31 - 1), np.where(x > 1, np.minimum(pairs - 11, 0), 0)
