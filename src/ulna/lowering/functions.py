@@ -72,7 +72,7 @@ def _exp_parts(x: Expression) -> tuple[Expression, Expression]:
     return (shifted.bitcast(np.int32) << 23).bitcast(np.float32), multiply_add(series, r * r, r)
 
 
-def _exp_of_negative(x: Expression) -> Expression:
+def exp_of_negative(x: Expression) -> Expression:
     """Cheaper than `exp`, as it cannot overflow and need not give subnormal numbers."""
     scale, excess = _exp_parts(maximum(-88.0, x))
     return multiply_add(scale, excess, scale)
@@ -86,7 +86,7 @@ def expm1(x: Expression) -> Expression:
 
 def sigmoid(x: Expression) -> Expression:
     """In float32, with a small relative error down to the smallest normal numbers."""
-    small = _exp_of_negative(-abs(x))
+    small = exp_of_negative(-abs(x))
     return select(x < 0, small, 1.0) / (small + 1.0)
 
 
@@ -147,7 +147,7 @@ def erf(x: Expression) -> Expression:
 
 def gelu(x: Expression) -> Expression:
     """x times the normal distribution function, in float32."""
-    half_erfc = _exp_of_negative(_log_erfc(abs(x) * math.sqrt(0.5))) * 0.5
+    half_erfc = exp_of_negative(_log_erfc(abs(x) * math.sqrt(0.5))) * 0.5
     return x * select(x < 0, half_erfc, 1.0 - half_erfc)
 
 

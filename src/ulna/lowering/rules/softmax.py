@@ -9,7 +9,7 @@ from ulna.graph.dimensions import bounds
 from ulna.lowering import quantized
 from ulna.lowering.context import Context, decline_unless, lowers
 from ulna.lowering.expression import Expression, call, load, maximum, minimum
-from ulna.lowering.functions import exp, log
+from ulna.lowering.functions import exp_of_negative, log
 from ulna.lowering.integer_math import half_reciprocal, high_product, interpolate, logarithm, normalized, shift_ties_up
 from ulna.lowering.rules.reduction import reduce_axes, spread
 from ulna.lowering.views import View
@@ -24,7 +24,7 @@ def lower_softmax(context: Context, node: Node, operator: Softmax) -> View:
     elif operator.is_interpolated(x.element):
         steps = _interpolated(context, x, operator)
     else:
-        powers = load(context.map(x.shape, exp(_real_logits(context, x, operator))))
+        powers = load(context.map(x.shape, exp_of_negative(_real_logits(context, x, operator))))
         inverse = reduce_axes(context, x.shape, [operator.axis], powers, "add", lambda total: 1 / total)
         return context.map(x.shape, quantized.encode(powers * spread(inverse, x.shape), element, x.shape))
     return context.map(x.shape, quantized.from_steps(steps, element))
@@ -35,7 +35,7 @@ def lower_log_softmax(context: Context, node: Node, operator: LogSoftmax) -> Vie
     (x,), element = node.operands, node.output.element
     if not operator.is_fixed_point(x.element):
         logits = _real_logits(context, x, operator)
-        log_sum = spread(reduce_axes(context, x.shape, [operator.axis], exp(logits), "add", log), x.shape)
+        log_sum = spread(reduce_axes(context, x.shape, [operator.axis], exp_of_negative(logits), "add", log), x.shape)
         return context.map(x.shape, quantized.encode(logits - log_sum, element, x.shape))
     distance = _distance(context, x, operator.axis)
     terms = quantized.look_up(operator.exponentials(x.element).astype(np.int32), distance, x.shape)
