@@ -83,6 +83,17 @@ def test_another_batch_passes_through_a_frozen_reshape(target):
     np.testing.assert_array_equal(model.run(ramp(4, 2, 3))["y"], ramp(4, 6) + ramp(6))
 
 
+def test_another_batch_is_not_cut_off_by_a_frozen_slice():
+    def sliced(operator, *parameters, settings=None):
+        inputs = [floats(1, 4, name="x"), *(constant(values, "int32") for values in parameters)]
+        model = ulna.load(write(Layer(operator, inputs, [floats(name="y")], settings)), shapes={"x": (2, 4)})
+        return model.run(ramp(2, 4))["y"].tolist()
+
+    assert sliced("SLICE", [0, 1], [1, 2]) == sliced("STRIDED_SLICE", [0, 1], [1, 3], [1, 1]) == [[1, 2], [5, 6]]
+    with pytest.raises(ulna.InputError, match="drops the batch axis"):
+        sliced("STRIDED_SLICE", [0], [1], [1], settings=options("StridedSlice", shrinkAxisMask=1))
+
+
 def test_shapes_that_the_graph_does_not_allow_are_an_input_error():
     with pytest.raises(ulna.InputError, match=r"does not take the shapes.*cannot reshape"):
         ulna.load(flattening([1, 6]), shapes={"x": (1, 5, 3)})

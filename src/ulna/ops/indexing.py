@@ -108,7 +108,8 @@ class GatherND(Indexing):
 
     def evaluate(self, x: Tensor, indices: Tensor) -> Array:
         batch = np.indices(indices.shape[:-1], sparse=True)[: self.batch_rank]
-        return np.asarray(x.array[(*batch, *self.coordinates(indices.array, x.shape[self.batch_rank :]), ...)])
+        places = (*batch, *self.coordinates(indices.array, x.shape[self.batch_rank :]))
+        return np.asarray(x.array[places], x.array.dtype)
 
 
 @dataclass(frozen=True)

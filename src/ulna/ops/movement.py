@@ -130,7 +130,7 @@ class Slice(Operator):
         return Element(x.dtype, quantization).of_shape(self.counts)
 
     def evaluate(self, x: Tensor) -> Array:
-        return x.array[(*map(self._along, range(x.array.ndim)), ...)]
+        return x.array[tuple(map(self._along, range(x.array.ndim)))] if x.shape else x.array
 
     def _along(self, axis: int) -> slice:
         start, count, step = int(self.starts[axis]), int(self.counts[axis]), self.steps[axis]

@@ -38,7 +38,8 @@ def loop(call: Call) -> Sequence[Value]:
     test_flow, body_flow = call.effects.callees
     if test_flow.first != test_flow.last:
         raise UnsupportedError("a loop's condition must not change a variable")
-    types, opened = [value.type for value in arguments], set()
+    types = [value.type for value in arguments]
+    opened: set[tuple[int, int]] = set()
     while True:
         body = _graph(call, body_flow, types)
         require(len(body.outputs) == len(types), f"its body takes {len(types)} values but gives {len(body.outputs)}")

@@ -29,12 +29,20 @@ def _entries(vector: Value) -> list[int | Value]:
     return [layouts.slice_axes(vector, {0: (index, 1, 1)}) for index in range(int(vector.shape[0]))]
 
 
+def _has_new_batch(call: Call) -> bool:
+    """Whether the input's first axis was fixed at one item, so that `0:1` meant all of it, and now has several."""
+    stored, batch = call.stored(0), call.translator.batch
+    return batch != 1 and call[0].shape[:1] == (batch,) and stored.type.shape[:1] == (1,) and 0 not in stored.open_axes
+
+
 @row("SLICE")
 def slice_(call: Call) -> Value:
     x, starts, sizes = call[0], _entries(call[1]), call.integers(2)
     require(len(starts) == len(sizes) == x.rank, f"a slice must name each axis of {x.type}")
     if any(size == -1 and isinstance(start, Value) for start, size in zip(starts, sizes, strict=True)):
         starts = list(call.integers(1))
+    if _has_new_batch(call) and (starts[0], sizes[0]) == (0, 1):
+        sizes[0] = -1
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
         if isinstance(start, Value):
             require(0 <= size <= x.shape[axis], f"axis {axis} of {x.type} has no {size} elements")
@@ -66,6 +74,9 @@ def strided_slice(call: Call) -> Value:
         require(not renumbers_axes, "an end that is an offset cannot go with an ellipsis or a new axis")
         triples = zip(begin, end, x.type.static_shape, strict=False)
         end = [length + (start + extent if start < 0 else start) for start, length, extent in triples]
+    if _has_new_batch(call) and begin and end and not renumbers_axes & 1:
+        require(not options.ShrinkAxisMask & 1, "it drops the batch axis")
+        end[0] = int(x.shape[0]) if end[0] == 1 else end[0]
     return layouts.strided_slice(
         x,
         begin,
