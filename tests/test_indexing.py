@@ -85,6 +85,15 @@ def test_scatters_merge_repeated_indices_in_order(run, merge):
     np.testing.assert_array_equal(run(ScatterElements(merge=merge), *arrays), expected)
 
 
+def test_a_large_scatter_at_constant_indices_is_native():
+    x, updates = (placeholder(Element("int32").of_shape([n]), name) for n, name in ((6000, "x"), (3000, "updates")))
+    y = apply(ScatterND(), x, constant(np.arange(5999, 0, -2)[:, None]), updates)
+    model = ulna.load(Graph([x, updates], [y], ["y"]), backends=["cpu"])
+    expected = np.full(6000, -7)
+    expected[::-2] = range(3000)
+    np.testing.assert_array_equal(model.run({"x": [-7] * 6000, "updates": list(range(3000))})["y"], expected)
+
+
 def test_a_quantized_scatter_adds_real_values():
     x, update = (constant(np.array(codes, np.uint8), Quantization(0.5, 10)) for codes in ([12, 250], [14, 30]))
     assert apply(ScatterND(merge=Merge.ADD), x, constant([[0], [1]]), update).data.tolist() == [16, 255]

@@ -56,6 +56,15 @@ def test_state_lasts_until_reset_and_belongs_to_one_model():
     assert total(model) == [2, 3, 4]
 
 
+def test_a_loop_that_replaces_rows_keeps_a_fixed_shape():
+    assert ulna.load(pack(build(*control.replacing_rows()))).outputs[2].shape == (4, 2)
+
+
+def test_a_tensor_beyond_32_bits_is_an_error():
+    with pytest.raises(ulna.ModelError, match="too large"):
+        ulna.load(write(Layer("TILE", [floats(2, 2), constant([2**30, 2**30], "int32")], [floats()])))
+
+
 def test_a_variable_without_a_value_is_an_error():
     resource, making = control.handle()
     with pytest.raises(ulna.ModelError, match="read before it has a value"):

@@ -63,6 +63,28 @@ def loops():
             yield Case(f"while_{name}_{count}", [main, *callees], [count, [0.5, -1, 1.5]])
 
 
+def replacing_rows(distance=1):
+    """A loop that writes row i of a matrix in the way converters do: from the rows before it and after it."""
+    x, y, head, tail = (Tensor("float32", shape) for shape in [(4, 2), (4, 2), (), ()])
+    following, count, start = Tensor("int32"), Tensor("int32", (1,)), Tensor("int32", (1,))
+    size, begin, joined = Tensor("int32", (2,)), Tensor("int32", (2,)), options("Concatenation")
+
+    def body(index):
+        return [
+            Layer("ADD", [index, constant(distance, "int32")], [following]),
+            Layer("RESHAPE", [index, constant([1], "int32")], [count]),
+            Layer("RESHAPE", [following, constant([1], "int32")], [start]),
+            Layer("CONCATENATION", [count, constant([-1], "int32")], [size], joined),
+            Layer("CONCATENATION", [start, constant([0], "int32")], [begin], joined),
+            Layer("SLICE", [x, constant([0, 0], "int32"), size], [head]),
+            Layer("SLICE", [x, begin, constant([-1, -1], "int32")], [tail]),
+            Layer("CONCATENATION", [head, constant([[7, 8]], "float32"), tail], [y], joined),
+        ]
+
+    layer, *callees = counting_loop(Tensor("float32", (4, 2)), body, x, y)
+    return [Subgraph([layer]), *callees]
+
+
 def initializer():
     resource, making = handle()
     return Subgraph([making, Layer("ASSIGN_VARIABLE", [resource, constant([1, 2, 3], "float32")], [])], [], [])
@@ -111,4 +133,6 @@ def cases():
     yield from branches("same_shape", single("MUL", None))
     yield from branches("other_shape", single("CONCATENATION", None, options("Concatenation")))
     yield from loops()
+    for name, distance in ("replacing", 1), ("inserting", 0):
+        yield Case(f"while_{name}_rows", replacing_rows(distance), [3, [[0, 1], [2, 3], [4, 5], [6, -1]]])
     yield from variables()

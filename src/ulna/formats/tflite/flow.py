@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 import tflite
 
 from ulna.formats.tflite.file import StoredTensor, Subgraph
+from ulna.formats.tflite.splices import join_splices
 from ulna.formats.translation import Layer
 from ulna.graph import require
 
@@ -52,9 +53,10 @@ class Flow:
         self.initializers: list[Flow] = []
         """The subgraphs that run once, before anything else."""
         self._versions: list[str] = []
-        self.layers = [pure for layer in subgraph.layers if (pure := self._pure(layer))]
+        layers = [pure for layer in subgraph.layers if (pure := self._pure(layer))]
         self.inputs = [key for key in subgraph.inputs if key not in self.handles]
         self.outputs = [self.current(key) for key in subgraph.outputs if key not in self.handles]
+        self.layers, self.splices = join_splices(layers, [*self.outputs, *self.last.values()])
 
     def tensor(self, key: int) -> StoredTensor:
         """The tensor that declares the type of a key."""

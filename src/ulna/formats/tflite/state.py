@@ -8,9 +8,9 @@ import numpy as np
 
 from ulna.errors import UnsupportedError
 from ulna.formats.tflite.flow import Flow, Variable
-from ulna.formats.tflite.subgraph import relabeled, run_flow
+from ulna.formats.tflite.subgraph import relabeled, require_addressable, run_flow
 from ulna.graph import Graph, State, Value, constant, require
-from ulna.graph.dimensions import LARGEST_SIZE, assume_equal
+from ulna.graph.dimensions import assume_equal
 from ulna.graph.evaluate import evaluate
 from ulna.graph.rewrite import apply
 from ulna.ops.control import Opaque
@@ -60,7 +60,7 @@ def _cleared(variable: Variable, batch: int) -> Value:
     type = variable.tensor.type
     if type.shape[:1] == (1,):
         type = type.with_shape((batch, *type.shape[1:]))
-    require(type.size <= LARGEST_SIZE, f"the variable {variable.tensor.name!r} of {type} is too large")
+    require_addressable(type)
     fill = type.element.zero_point if type.dtype == np.int8 else 0
     return Value(type, variable.tensor.name, data=np.full(type.static_shape, fill, type.dtype))
 

@@ -5,6 +5,7 @@ As in LiteRT, only the stored shapes of inputs and constants count: all others a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,8 +14,10 @@ import numpy as np
 from ulna.errors import UnsupportedError
 from ulna.formats.tflite.flow import Flow
 from ulna.formats.tflite.rows import ROWS, Call
+from ulna.formats.tflite.rows.slicing import splice
 from ulna.formats.translation import Layer, Translator
 from ulna.graph import TensorType, Value, constant, require
+from ulna.graph.dimensions import LARGEST_SIZE
 from ulna.graph.rewrite import apply
 from ulna.ops.movement import Reinterpret
 
@@ -55,7 +58,7 @@ class SubgraphTranslator(Translator[int]):
         own = layer.outputs[: len(layer.outputs) - len(written)]
         keys = [key for key in own if key is not None]
         call = Call(self, layer, inputs, [self.flow.tensor(key).type for key in keys])
-        results = ROWS[layer.source.operator](call)
+        results = splice(call) if layer.source.index in self.flow.splices else ROWS[layer.source.operator](call)
         values = [results] if isinstance(results, Value) else results
         require(len(values) == len(keys) == len(own), f"it has {len(values)} output(s), not {len(keys)}")
         outputs = [self._as_declared(value, key) for value, key in zip(values, keys, strict=True)]
@@ -73,9 +76,16 @@ class SubgraphTranslator(Translator[int]):
     def _as_declared(self, value: Value, key: int) -> Value:
         tensor = self.flow.tensor(key)
         value = relabeled(value, tensor.type)
+        require_addressable(value.type)
         if value.index is None:
             value.name, value.index = tensor.name, tensor.index
         return value
+
+
+def require_addressable(type: TensorType) -> None:
+    """LiteRT counts elements in 32 bits, so a larger tensor means a damaged file."""
+    extents = [extent for extent in type.shape if isinstance(extent, int) and extent]
+    require(math.prod(extents) <= LARGEST_SIZE, f"a tensor of {type} is too large")
 
 
 def relabeled(value: Value, declared: TensorType) -> Value:

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from ulna.errors import InputError
 from ulna.graph import Dimension, Node, Shape, Symbolic, Value
 from ulna.graph.dimensions import assume_at_least, product
 from ulna.graph.types import is_float
@@ -28,6 +29,7 @@ from ulna.ops.indexing import (
     ScatterND,
     UpdateSlice,
 )
+from ulna.records import Array
 
 _MOST_SCATTER_COMPARISONS = 1 << 22
 
@@ -126,22 +128,30 @@ def _scatter_rows(context: Context, node: Node, operator: Scatter, targets: View
     """
     x, _, updates = node.operands
     rows, width, count = product(x.shape[:depth]), product(x.shape[depth:]), product(targets.shape)
+    shape = (rows, width)
+    if count == 0:
+        return context.view(x)
+    decline_unless(rows != 0, "there is no kernel that scatters into an empty tensor")
+    old = load(context.reshape(context.view(x), shape))
+    new = context.reshape(context.view(updates), (count, width))
+
+    def updated(winners: View) -> View:
+        """From the last update of each row, or -1."""
+        last = load(winners.expand(1, width))
+        merged = select(last < 0, old, load(_pinned(new, 0, shape), (last, count, new.strides[0])))
+        return context.reshape(context.map(shape, merged), x.shape)
+
+    if (winners := _constant_winners(node, operator, depth)) is not None:
+        return updated(View.of_array(winners))
     comparisons = rows * count * (1 if operator.merge is Merge.UPDATE else width)
     decline_unless(
         isinstance(comparisons, int) and comparisons <= _MOST_SCATTER_COMPARISONS,
-        "there is a kernel only for small scatters of fixed size",
+        "there is a kernel only for scatters that are small, or replace at constant indices",
     )
-    if count == 0:
-        return context.view(x)
-    decline_unless(rows, "there is no kernel that scatters into an empty tensor")
-    shape, targets = (rows, width), context.reshape(targets, (count,))
-    old = load(context.reshape(context.view(x), shape))
-    new = context.reshape(context.view(updates), (count, width))
+    targets = context.reshape(targets, (count,))
     if operator.merge is Merge.UPDATE:
         hit = load(targets.broadcast((rows, count))).equals(coordinate(0))
-        last = load(context.reduce((rows,), (count,), select(hit, coordinate(1), -1), "maximum").expand(1, width))
-        merged = select(last < 0, old, load(_pinned(new, 0, shape), (last, count, new.strides[0])))
-        return context.reshape(context.map(shape, merged), x.shape)
+        return updated(context.reduce((rows,), (count,), select(hit, coordinate(1), -1), "maximum"))
     searched = (*shape, count)
     hit = load(targets.broadcast(searched)).equals(coordinate(0))
     operand = _summable(load(new.transpose((1, 0)).broadcast(searched)), x, searched)
@@ -152,6 +162,19 @@ def _scatter_rows(context: Context, node: Node, operator: Scatter, targets: View
         own = _summable(old, x, shape)
         merged = select(own.equals(own), merged, own)
     return context.reshape(context.map(shape, quantized.encode(merged, x.element, shape)), x.shape)
+
+
+def _constant_winners(node: Node, operator: Scatter, depth: int) -> Array | None:
+    """For each row the last update that names it, or -1, if the search can be done now."""
+    x, indices, updates = node.operands
+    if operator.merge is not Merge.UPDATE or indices.data is None or not (x.type.is_static and updates.type.is_static):
+        return None
+    shape = updates.type.static_shape[: updates.rank - x.rank + depth]
+    numbers = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+    try:
+        return node.evaluate([np.full(x.type.static_shape[:depth], -1, np.int32), indices.data, numbers])[0].ravel()
+    except InputError:  # The kernel's own check reports it, if the layer ever runs.
+        return None
 
 
 def _summable(stored: Expression, x: Value, shape: Shape) -> Expression:

@@ -6,16 +6,19 @@ gather, so that it need not be translated again for every position.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import tflite
 
 from ulna.formats.tflite.rows.call import Call, row
+from ulna.formats.tflite.rows.movement import concatenation
 from ulna.graph import Value, constant, require
 from ulna.graph.rewrite import apply
 from ulna.ops import layouts
 from ulna.ops.elementwise import Arithmetic, Binary
-from ulna.ops.indexing import Gather
-from ulna.ops.movement import Concatenate
+from ulna.ops.indexing import Gather, ScatterND
+from ulna.ops.movement import Concatenate, Reshape
 
 
 def _entries(vector: Value) -> list[int | Value]:
@@ -26,6 +29,8 @@ def _entries(vector: Value) -> list[int | Value]:
     if vector.producer and isinstance(vector.operator, Concatenate):
         return [entry for part in vector.producer.operands for entry in _entries(part)]
     require(int(vector.shape[0]) <= 32, f"{vector.type} has more indices than a tensor has axes")
+    if vector.shape == (1,):
+        return [vector]
     return [layouts.slice_axes(vector, {0: (index, 1, 1)}) for index in range(int(vector.shape[0]))]
 
 
@@ -51,6 +56,38 @@ def slice_(call: Call) -> Value:
         else:
             x = layouts.slice_axes(x, {axis: (start, x.shape[axis] - start if size == -1 else size, 1)})
     return x
+
+
+def splice(call: Call) -> Value:
+    """A concatenation with the two slices around its middle part, as `join_splices` leaves it."""
+    x, head_start, head_size, rows, _, tail_start, tail_size = call.operands
+    options, rest = call.options(tflite.ConcatenationOptions), x.rank - 1
+    if x.rank and all(vector.shape == (x.rank,) for vector in (head_start, head_size, tail_start, tail_size)):
+        (index, *widths), (following, *corner) = _entries(head_size), _entries(tail_start)
+        if (
+            (options.Axis, options.FusedActivationFunction) == (0, tflite.ActivationFunctionType.NONE)
+            and x.element == rows.element == call.result
+            and rows.shape == (1, *x.shape[1:])
+            and [*_entries(head_start), *corner] == [0] * (x.rank + rest)
+            and [*widths, *_entries(tail_size)] == [-1] * (x.rank + rest)
+            and isinstance(index, Value)
+            and isinstance(following, Value)
+            and _is_successor(following, index)
+        ):
+            return apply(ScatterND(), x, layouts.reshape(index, (1, 1)), rows)
+    head, tail = slice_(replace(call, inputs=call.inputs[:3])), slice_(replace(call, inputs=call.inputs[4:]))
+    return concatenation(replace(call, inputs=[head, rows, tail]))
+
+
+def _is_successor(following: Value, index: Value) -> bool:
+    def origin(value: Value) -> Value:
+        return origin(value.producer.operands[0]) if value.producer and isinstance(value.operator, Reshape) else value
+
+    addition = origin(following).producer
+    if not (addition and isinstance(addition.operator, Binary) and addition.operator.function is Arithmetic.ADD):
+        return False
+    terms = [origin(term) if term.data is None else term.data.item() for term in addition.operands]
+    return terms in ([origin(index), 1], [1, origin(index)])
 
 
 @row("STRIDED_SLICE")
