@@ -214,6 +214,13 @@ def test_integer_convolution_pads_with_its_run_time_zero_point(backend, sample, 
     np.testing.assert_array_equal(got, convolved(x.astype(int) - zero_point, weights, layer, space))
 
 
+def test_float32_rounding_takes_its_ratio_in_float32():
+    scales = np.float32(seeded("scales").uniform(0.001, 0.1, 50))
+    layer = Dense(result=Element("int8", Quantization(0.07)), rounding=Rounding.FLOAT32_EVEN)
+    ratios = layer.ratios(Element("int8", Quantization(0.3)), Element("int8", Quantization(scales, 0, 0)))
+    np.testing.assert_array_equal(ratios, np.float32(0.3) * scales / np.float32(0.07))
+
+
 def test_dynamic_quantize(backend):
     x = fed("x", "float32", (symbol(),))
     run = compiled(backend, [x], *apply_many(DynamicQuantize(), x))

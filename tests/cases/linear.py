@@ -140,6 +140,7 @@ def cases():
     yield from volume_cases()
     yield from dense_cases()
     yield from matmul_cases()
+    yield from four_bit_cases()
 
 
 def convolution_case(variant, dtype, label="", **changes):
@@ -252,3 +253,16 @@ def matmul_cases():
         yield Case(name, [layer])
     x, y = (activation("int8", shape, offset=7) for shape in [(2, 5, 9), (9, 4)])
     yield Case("matmul_raw_sums", [Layer("BATCH_MATMUL", [x, y], [Tensor("int32", (), 1.0)], options("BatchMatMul"))])
+
+
+def four_bit_cases():
+    for name, layer in {
+        "convolution_int4": convolution("int4", activation("int8", (1, 6, 7, 5), offset=9), 7, (3, 3)),
+        "convolution_depthwise_int4": convolution("int4", activation("int8", (1, 6, 7, 9), offset=9), None, (3, 3)),
+        "dense_int4": dense("int4", activation("int8", (9, 22), offset=9), (13, 22)),
+        "dense_dynamic_range_int4": dense("int4", activation("float32", (9, 22)), (13, 22), weight_type="int8"),
+    }.items():
+        weights = layer.inputs[1]
+        nibbles = np.append(weights.data.ravel() >> 4, [0] * (weights.data.size % 2)).astype(np.uint8) & 15
+        weights.dtype, weights.data = "int4", nibbles[::2] | nibbles[1::2] << 4
+        yield Case(name, [layer])

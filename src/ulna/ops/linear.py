@@ -57,8 +57,10 @@ class SumOfProducts(Operator):
 
     def ratios(self, x: Element, weights: Element) -> Array:
         """For each output channel, or once for all, the float64 factor from sums to output steps."""
-        precision = np.float32 if self.rounding is Rounding.FLOAT32_EVEN else np.float64
-        return (x.scale * channel_scales(weights).astype(precision) / (self.result or x).scale).astype(np.float64)
+        scales = channel_scales(weights)
+        if self.rounding is not Rounding.FLOAT32_EVEN:  # That rule rounds the ratio's own steps to float32 too.
+            scales = scales.astype(np.float64)
+        return (x.scale * scales / (self.result or x).scale).astype(np.float64)
 
     def infer(
         self,

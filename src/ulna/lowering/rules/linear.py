@@ -14,7 +14,7 @@ from operator import add
 
 import numpy as np
 
-from ulna.graph import Node, Value
+from ulna.graph import Element, Node, Value
 from ulna.graph.dimensions import bounds, product
 from ulna.graph.types import DType, code_range, is_float
 from ulna.lowering import primitives, quantized
@@ -225,6 +225,8 @@ class _Layer:
             return self.float_type
         if self.input.codes.dtype.itemsize > 2:
             return self.x.dtype
+        if self.output.element == Element(_INT32):  # The output wraps anyway.
+            return _INT32
         return _INT32 if self.largest_sum < 2**31 and self.x.dtype.itemsize != 2 else _INT64
 
     def _centered(self, view: View, value: Value, zero_point: View | None, dtype: DType) -> View:
