@@ -3,10 +3,17 @@
 The names exported here are the public surface. Every submodule is private unless the manual documents it.
 """
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from ulna.errors import Error, InputError, ModelError, UnsupportedError
 from ulna.graph import Graph, Quantization
 from ulna.runtime import Model, Placement, TensorSpec, load
 from ulna.runtime.saving import save
+
+if TYPE_CHECKING:
+    from ulna import builder
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,6 +26,14 @@ __all__ = [
     "Quantization",
     "TensorSpec",
     "UnsupportedError",
+    "builder",
     "load",
     "save",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The builder imports every operator, which a program that only runs a cached model never needs."""
+    if name != "builder":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.builder")
