@@ -31,8 +31,11 @@ def parse(data: memoryview, folder: Path | None = None) -> ModelProto:
     try:
         model = ModelProto.FromString(bytes(data))
     except DecodeError as error:
-        raise ModelError(f"the ONNX file is damaged: {error}") from error
-    require(model.HasField("graph") and model.opset_import, "the ONNX file is damaged: it lacks a graph or an opset")
+        raise ModelError(f"the ONNX file is damaged or cut short: {error}") from error
+    require(
+        model.HasField("graph") and model.opset_import,
+        "the ONNX file is damaged or cut short: it lacks a graph or an opset",
+    )
     read = functools.cache(lambda location: external.read(folder, location))
     bodies = [node for function in model.functions for node in function.node]
     for tensor in (*_graph_tensors(model.graph), *_node_tensors(bodies)):

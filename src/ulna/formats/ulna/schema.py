@@ -18,7 +18,7 @@ import numpy as np
 
 from ulna import archive
 from ulna.errors import ModelError
-from ulna.graph import Dimension, Graph, Operator, Shape, Source, Symbolic, TensorType, require
+from ulna.graph import Graph, Operator, Source, Symbolic, TensorType, require
 from ulna.graph.dimensions import substitute
 from ulna.ops.control import Opaque
 from ulna.records import Array, Choice, Record, as_dtype
@@ -32,6 +32,9 @@ class Original(Record):
     shapes: tuple[tuple[str, tuple[int, ...]], ...]
     signature: str | None
 
+
+_ALIASES = {"Symbolic": Symbolic, "Dimension": int | Symbolic, "Shape": tuple[int | Symbolic, ...]}
+"""These are defined as strings, which annotations in other modules could not be resolved with."""
 
 _GRAPH_FIELDS = {
     "leaves": tuple[tuple[TensorType, np.ndarray | None], ...],
@@ -64,7 +67,7 @@ def field_types(name: str) -> dict[str, Any]:
         return _GRAPH_FIELDS
     if issubclass(kind, Choice):
         return {"name": str}
-    hints = typing.get_type_hints(kind, localns={"Dimension": Dimension, "Shape": Shape, "Symbolic": Symbolic})
+    hints = typing.get_type_hints(kind, localns=_ALIASES)
     return {field.name: hints[field.name] for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
 
 
@@ -128,7 +131,8 @@ def _conforms(value: Any, annotation: Any) -> bool:
         members = arguments[:1] * len(value) if arguments[-1] is ... else arguments
         return len(value) == len(members) and all(map(_conforms, value, members))
     if isinstance(value, int):
-        return value in (0, 1) if origin is bool else origin in (int, float) and -(2**63) <= value < 2**64
+        is_number = not isinstance(value, bool) and -(2**63) <= value < 2**64
+        return value in (0, 1) if origin is bool else origin in (int, float) and is_number
     return isinstance(value, origin)
 
 
