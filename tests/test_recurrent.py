@@ -102,3 +102,21 @@ def test_operands_that_do_not_fit_are_named(operator, changes, problem):
     shapes = Operands((2, BATCH, FEATURES), (rows, FEATURES), (rows, UNITS), None, state, cell=state)
     with pytest.raises(ModelError, match=problem):
         operator.infer(*(shape and FLOAT32.of_shape(shape) for shape in shapes._replace(**changes)))
+
+
+@BACKENDS
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_any_batch_and_an_empty_sequence(dtype, backend):
+    element, batch = Element(np.dtype(dtype)), symbol("batch")
+    x, hidden = (
+        placeholder(element.of_shape((symbol("steps"), batch, 1)), "x"),
+        placeholder(element.of_shape((batch, 1)), "h"),
+    )
+    one, running_sum = constant(np.ones((1, 1), dtype)), RNN(reverse=True, activation=Unary(Function.LINEAR, (1, 0)))
+    graph = Graph([x, hidden], apply_many(running_sum, *Operands(x, one, one, None, hidden)), ["all", "last"])
+    model = ulna.load(graph, backends=[backend])
+    for shape in [(3, 2, 1), (0, 4, 1)]:
+        inputs = np.arange(np.prod(shape), dtype=dtype).reshape(shape)
+        outputs = model.run({"x": inputs, "h": np.ones(shape[1:], dtype)})
+        np.testing.assert_array_equal(outputs["all"], 1 + inputs[::-1].cumsum(0)[::-1], strict=True)
+        np.testing.assert_array_equal(outputs["last"], 1 + inputs.sum(0), strict=True)

@@ -125,7 +125,7 @@ def svdf(kind, rank, memory, **fields):
     state = make.state((BATCH, filters * memory), "int16", 1.3e-4)
     inputs = [make.input(BATCH, FEATURES), make.matrix(filters, FEATURES), times, make.bias(UNITS, 10**8), state]
     output = activation(inputs[0].dtype, offset=-20)
-    return Case(name, [Layer("SVDF", inputs, [output], options("SVDF", rank=rank, **fields))], falls_back=make.integer)
+    return Case(name, [Layer("SVDF", inputs, [output], options("SVDF", rank=rank, **fields))])
 
 
 def cases():
