@@ -19,6 +19,10 @@ class Options:
     """The choices made at load. Its `repr` is part of the cache's key."""
 
     threads: int = field(default=1, repr=False)
+    target: str = "native"
+    """The name of the processor to generate code for."""
+    float16: bool = False
+    """Whether float32 layers may compute in float16, where the device has such arithmetic."""
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ def load(
     threads: int | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     signature: str | None = None,
+    target: str = "native",
+    float16: bool = False,
 ) -> Model:
     """Load a model and compile it. The format is found from the content.
 
@@ -43,8 +45,10 @@ def load(
         threads: By default, as many as the cores that this process may use.
         shapes: Shapes for inputs, by name, where the model allows others than its own.
         signature: Which of the file's signatures to load.
+        target: The processor to generate code for, from `ulna targets`. This machine must be able to run it.
+        float16: Let float32 layers compute in float16 on cores that have such arithmetic, at a cost in accuracy.
     """
-    chosen = create_backends(backends, Options(threads=_thread_count(threads)))
+    chosen = create_backends(backends, checked_options(threads, target, float16))
     shapes = checked_shapes(shapes or {})
     if isinstance(source, Graph):
         compiled = compile_model(fix_shapes(source, shapes), chosen)
@@ -132,6 +136,14 @@ def compile_model(graph: Graph, backends: Sequence[Backend]) -> CompiledModel:
         tuple(state.initial for state in graph.states),
         compile_graph(graph, backends),
     )
+
+
+def checked_options(threads: int | None, target: str, float16: bool) -> Options:
+    if not isinstance(target, str):
+        raise Error(f'target must be the name of a processor, such as "cortex-a76", not {target!r}')
+    if not isinstance(float16, bool):
+        raise Error(f"float16 must be True or False, not {float16!r}")
+    return Options(_thread_count(threads), target, float16)
 
 
 def _thread_count(threads: int | None) -> int:

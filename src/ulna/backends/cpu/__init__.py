@@ -5,8 +5,8 @@ Loading from the cache needs only `plan`, `schedule` and `program`, so the compi
 
 from __future__ import annotations
 
-from ulna.backends import Backend, Program, Support
-from ulna.backends.cpu import llvm, targets
+from ulna.backends import Backend, Options, Program, Support
+from ulna.backends.cpu import llvm, selection
 from ulna.backends.cpu.plan import Plan
 from ulna.backends.cpu.program import CpuProgram
 from ulna.errors import UnsupportedError
@@ -17,6 +17,10 @@ from ulna.records import Record
 
 class CpuBackend(Backend):
     name = "cpu"
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.target = selection.runnable(options.target)
 
     def supports(self, node: Node) -> Support:
         from ulna.lowering.lower import lower_alone
@@ -32,11 +36,11 @@ class CpuBackend(Backend):
     def compile(self, graph: Graph) -> Program:
         from ulna.backends.cpu.compiler import Compilation
 
-        return self.restore(Compilation(graph, targets.host()).plan())
+        return self.restore(Compilation(graph, self.target, float16=self.options.float16).plan())
 
     def restore(self, saved: Record) -> Program:
         assert isinstance(saved, Plan)
         return CpuProgram(saved, self.options.threads)
 
     def fingerprint(self) -> str:
-        return f"{targets.host().machine} {llvm.version()}"
+        return f"{self.target.machine} {llvm.version()}"

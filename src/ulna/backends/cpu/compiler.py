@@ -53,7 +53,8 @@ from ulna.records import Array
 class Compilation:
     """A graph's kernels as IR, and everything else that goes into its plan."""
 
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(self, graph: Graph, target: Target, *, float16: bool = False) -> None:
+        self.float16 = float16
         self.graph, self.target, self.recipes = graph, target, recipes_for(target)
         self.kernels: dict[str, ir.Function] = {}
         self._kernel_numbers: dict[str, int] = {}

@@ -28,7 +28,7 @@ def _immortal(item: object) -> None:
 
 @functools.cache
 def runtime() -> llvm.Library:
-    target = targets.host()
+    target = targets.proven(targets.host())
     key = cache.key("runtime", repr(target.machine), llvm.version())
     if not (code := cache.fetch(key)):
         from ulna.backends.cpu import ir, recipes, walker

@@ -1,0 +1,55 @@
+"""A small network that passes through every recipe, for comparing two targets on the processor at hand."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ulna.backends.cpu.compiler import Compilation
+from ulna.backends.cpu.program import CpuProgram
+from ulna.backends.cpu.targets import Target
+from ulna.graph import Element, Graph, Quantization, Value
+from ulna.graph.nodes import constant, placeholder
+from ulna.graph.rewrite import apply
+from ulna.graph.types import DType, code_range
+from ulna.ops.linear import Convolution, Dense
+from ulna.ops.windows import Window
+from ulna.records import Array
+
+_SHAPE = (1, 7, 15, 83)
+"""No extent fills a whole number of tiles, and the channels fill several of the widest."""
+
+
+def agree(candidate: Target, trusted: Target) -> bool:
+    random = np.random.default_rng(0)
+    inputs = [placeholder(_element(np.dtype(name), 1.0).of_shape(_SHAPE)) for name in ("float32", "int8", "uint8")]
+    graph = Graph(inputs, [output for x in inputs for output in _layers(x, random)])
+    arrays = [_numbers(x.dtype, _SHAPE, random) for x in inputs]
+    got, want = (CpuProgram(Compilation(graph, target).plan(), 1).run(arrays, {}) for target in (candidate, trusted))
+    return all(map(np.array_equal, got, want))
+
+
+def _layers(x: Value, random: np.random.Generator) -> list[Value]:
+    channels = _SHAPE[-1]
+    window = Window.valid((3, 3)).padded_to_same(_SHAPE[1:3])
+
+    def operands(*shape: int) -> tuple[Value, Value, Value]:
+        scales = Quantization(random.uniform(0.5, 1, shape[0]), axis=0) if x.dtype == np.int8 else None
+        weights = constant(_numbers(x.dtype, shape, random), scales or x.element.quantization)
+        bias = random.integers(-5000, 5000, shape[0]).astype(np.int32 if x.element.quantization else np.float32)
+        return x, weights, constant(bias)
+
+    return [
+        apply(Convolution(window, result=_element(x.dtype, 2500.0)), *operands(37, 3, 3, channels)),
+        apply(Convolution(window, channels, result=_element(x.dtype, 250.0)), *operands(channels, 3, 3, 1)),
+        apply(Dense(result=_element(x.dtype, 800.0), bounds=(0.0, np.inf)), *operands(70, channels)),
+    ]
+
+
+def _element(dtype: DType, scale: float) -> Element:
+    return Element(dtype) if dtype.kind == "f" else Element(dtype, Quantization(scale, code_range(dtype)[0] + 117))
+
+
+def _numbers(dtype: DType, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    """Floats are small whole numbers, whose sums are exact in any order."""
+    low, high = (-9, 9) if dtype.kind == "f" else code_range(dtype)
+    return random.integers(low, high, shape, endpoint=True).astype(dtype)
