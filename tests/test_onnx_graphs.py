@@ -54,6 +54,20 @@ def test_sizes_as_numbers(body, backends):
     assert_matches(model, {"B": 2, "T": 2}, {"B": 3, "T": 11}, {"B": 2, "T": 6}, backends=backends)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = Shape (x) f = Cast <to=1> (s) g = Mul (factors, f) t = Cast <to=7> (g)",
+        "s = Shape (x) f = Cast <to=1> (s) g = Div (f, d) h = Ceil (g) i = Concat <axis=0> (h, f) t = Cast <to=7> (i)",
+        "p = MaxPool <kernel_shape=[4]> (x) s = Shape (p) open = Equal (s, rest) t = Where (open, one, s)",
+    ],
+)
+def test_sizes_stay_formulas_through_floats_and_comparisons(body):
+    model = build("float[B,1,T] x", f"{body} y = ConstantOfShape (t)", factors=[1, 2, 0.75], d=3.0, **NUMBERS)
+    assert operators(model) == ["Broadcast"]
+    assert_matches(model, {"B": 2, "T": 4}, {"B": 3, "T": 11}, {"B": 1, "T": 6})
+
+
 def test_unnamed_axes_are_independent():
     loaded = assert_matches(build("float[?,?] x", "y = Transpose (x)"), {"x": noise(2, 3)})
     assert loaded.inputs[0].shape == ("x_axis0", "x_axis1")
@@ -94,7 +108,8 @@ def test_if(otherwise, deferred, backends):
     ],
 )
 def test_loop(step, backends):
-    body = f"y, z = Loop <body = step (int64 i, bool c, float[?] v) => (bool go, float[?] next, item) {{ {step} }}> (n, t, x)"
+    signature = "(int64 i, bool c, float[?] v) => (bool go, float[?] next, item)"
+    body = f"y, z = Loop <body = step {signature} {{ {step} }}> (n, t, x)"
     model = build("float[T] x, int64 n", body, "y, z", t=True, **NUMBERS)
     assert_matches(model, {"T": 4, "n": 3}, {"T": 2, "n": 1}, backends=backends)
 
@@ -106,6 +121,7 @@ def test_scan(backends):
     model = build("float[B] s, float[B,T] x", f"y, z = Scan <num_scan_inputs=1, {axes}, {step}> (s, x)", "y, z")
     loaded = assert_matches(model, {"B": 2, "T": 3}, {"B": 1, "T": 5}, backends=backends)
     assert loaded.outputs[1].shape == ("B", "T")
+    assert loaded.run({"s": noise(2), "x": noise(2, 0)})["z"].shape == (2, 0)
 
 
 def test_local_functions():

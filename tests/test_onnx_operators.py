@@ -38,7 +38,8 @@ CASES = [
     case(IMAGE, "y, i = MaxPool <kernel_shape=[2,2], storage_order=1> (x)", "y, i"),
     case(
         IMAGE,
-        "p, i = MaxPool <kernel_shape=[1,3], strides=[1,2]> (x) y = MaxUnpool <kernel_shape=[1,3], strides=[1,2]> (p, i)",
+        "p, i = MaxPool <kernel_shape=[1,3], strides=[1,2]> (x)"
+        "y = MaxUnpool <kernel_shape=[1,3], strides=[1,2]> (p, i)",
     ),
     case(IMAGE, "y = AveragePool <kernel_shape=[2,2], strides=[2,2], ceil_mode=1, count_include_pad=1> (x)", opset=19),
     case(IMAGE, "y = LpPool <kernel_shape=[2,2], p=3> (x)"),

@@ -85,6 +85,10 @@ class Translator(ABC, Generic[Key]):
     ) -> tuple[bytes, Any]:
         """The `excerpt` and `bookmark` of a `Deferred`, from which the importer's `resume` goes on."""
 
+    def expected_type(self, key: Key) -> TensorType:
+        """The best guess for the output of a `Deferred`. Only a model's description of itself depends on it."""
+        return _or_unknown(self.declared_type(key))
+
     def value(self, key: Key) -> Value:
         if key not in self.values:
             self.values[key] = self.stored(key)
@@ -127,7 +131,7 @@ class Translator(ABC, Generic[Key]):
 
     def _defer(self, layers: list[Layer[Key]], inputs: list[Key], outputs: list[Key], stranded: list[Value]) -> None:
         """`stranded` are outputs of opaque nodes among the layers; reading them keeps those in the report."""
-        types = tuple(_or_unknown(self.declared_type(key)) for key in outputs)
+        types = tuple(map(self.expected_type, outputs))
         types = tuple(type.with_shape(symbol() for _ in type.shape) for type in types)
         sources = tuple(layer.source for layer in layers)
         reason = "it is translated when the model runs"

@@ -15,7 +15,7 @@ from ulna.records import Array
 
 @dataclass(frozen=True)
 class Extents(Operator):
-    """A small tensor of integers that are formulas in the model's sizes. It has no input."""
+    """A small tensor of whole numbers that are formulas in the model's sizes. It has no input."""
 
     entries: Shape
     """In row-major order."""
@@ -23,7 +23,7 @@ class Extents(Operator):
     dtype: DType
 
     def infer(self) -> TensorType:
-        require(self.dtype.kind in "iu", f"sizes cannot be {self.dtype}")
+        require(self.dtype.kind in "iuf", f"sizes cannot be {self.dtype}")
         require(len(self.entries) == math.prod(self.shape), f"{len(self.entries)} sizes do not fill {list(self.shape)}")
         return Element(self.dtype).of_shape(self.shape)
 

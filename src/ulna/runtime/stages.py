@@ -113,7 +113,9 @@ class Steered(Work):
 
         def run(inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
             operands = _operands(self.node.graph, node, inputs)
-            return list(steer(lambda subgraph, arrays: runners[subgraph](arrays, sizes), operands))
+            results = steer(lambda subgraph, arrays: runners[subgraph](arrays, sizes), operands)
+            pairs = zip(results, node.outputs, strict=True)
+            return [array if array.size else _empty(array, value, sizes) for array, value in pairs]
 
         return run
 
@@ -158,6 +160,12 @@ class Resumed(Work):
             raise InputError(f"the model does not take these inputs: {error}") from error
         consulted = {index: probe.array.tobytes() for index, probe in enumerate(probes) if probe.consulted}
         return consulted, pipeline.start(backends)
+
+
+def _empty(array: Array, value: Value, sizes: Sizes) -> Array:
+    """A loop that never ran has seen no array to take the extents of its empty results from."""
+    extents = zip((substitute(extent, sizes) for extent in value.shape), array.shape, strict=True)
+    return array.reshape([extent if isinstance(extent, int) else own for extent, own in extents])
 
 
 def _operands(graph: Graph, node: Node, inputs: Sequence[Array]) -> list[Array]:

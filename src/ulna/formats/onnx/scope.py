@@ -16,7 +16,7 @@ from ulna.errors import Error, ModelError, UnsupportedError
 from ulna.formats.onnx import file, sizes
 from ulna.formats.onnx.rows import ROWS, Call
 from ulna.formats.translation import Layer, Translator
-from ulna.graph import Graph, Source, TensorType, Value, constant, require
+from ulna.graph import Dimension, Graph, Source, TensorType, Value, constant, require
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 """The rows know what each operator means in these versions of the standard."""
@@ -68,6 +68,8 @@ class Scope(Translator[str]):
         self.given = sizes.symbols_of(self.inputs)
         self.measurers: dict[str, Value] = {}
         """For each size that depends on data, the first value that has it as an extent."""
+        self.extents: set[Dimension] = set()
+        """The formulas that `Shape` has given. Whatever their bounds allow, they are not negative."""
         self.unrounded: dict[Value, Value] = {}
         """The float32 totals behind 16-bit reductions. A logarithm or a root of one keeps their range and digits."""
         self.declared = {info.name: info for info in (*graph.value_info, *graph.output)}
@@ -123,10 +125,15 @@ class Scope(Translator[str]):
 
     def declared_type(self, key: str) -> TensorType | None:
         try:
-            info = self.declared[key]
-            return file.declared_type(info) or file.declared_element(info).of_shape([])
+            return file.declared_type(self.declared[key])
         except (KeyError, Error):
             return None
+
+    def expected_type(self, key: str) -> TensorType:
+        try:
+            return self.declared_type(key) or file.declared_element(self.declared[key]).of_shape([0])
+        except (KeyError, Error):
+            return super().expected_type(key)
 
     def refusal(self, layer: Layer[str]) -> str | None:
         name = layer.source.operator

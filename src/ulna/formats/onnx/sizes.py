@@ -17,10 +17,11 @@ import numpy as np
 from ulna.formats import translation
 from ulna.formats.onnx.file import dtype_of
 from ulna.graph import Dimension, Graph, Node, Symbolic, Value, constant
-from ulna.graph.dimensions import UndecidableError, maximum, minimum
+from ulna.graph.dimensions import UndecidableError, bounds, ceiling_divide, maximum, minimum
 from ulna.graph.rewrite import apply
-from ulna.graph.types import DType
+from ulna.graph.types import DType, is_float
 from ulna.ops.control import ControlFlow, Opaque
+from ulna.ops.elementwise import Arithmetic, Binary
 from ulna.ops.extents import After, Extents
 from ulna.records import Array
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from ulna.formats.onnx.rows.call import Call, Row
 
 _MOST_ENTRIES = 256
+_INDEX_TYPES = ({np.dtype(np.int32)}, {np.dtype(np.int64)})
 
 
 def known(value: Value, *, from_inputs: bool = False) -> Array:
@@ -73,6 +75,8 @@ def formulas(value: Value) -> Array | None:
 
 def _quotient(dividend: Dimension, divisor: Dimension) -> Dimension:
     """Division toward zero, whatever the sign of the dividend turns out to be."""
+    if divisor == 1:
+        return dividend
     if divisor < 0:
         return -_quotient(dividend, -divisor)
     return maximum(dividend, 0) // divisor - maximum(-dividend, 0) // divisor
@@ -89,7 +93,6 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Max": lambda *sizes: functools.reduce(maximum, sizes),
 }
 _RELATIONS: dict[str, Callable[..., Any]] = {
-    "Equal": lambda left, right: not left - right,
     "Less": operator.lt,
     "LessOrEqual": operator.le,
     "Greater": operator.gt,
@@ -102,35 +105,86 @@ _MOVED_INPUTS = dict.fromkeys((*_MOVERS, "Unsqueeze"), slice(1)) | {"Concat": sl
 def folded(call: Call, row: Row) -> list[Value] | None:
     """The node's outputs as formulas or constants, if it is shape arithmetic that can be done now."""
     operands = [value for value in call.inputs if value]
-    if not any(isinstance(value.operator, Extents) for value in operands):
-        return None
-    if not all(
-        isinstance(v.operator, Extents) or (v.data is not None and v.data.size <= _MOST_ENTRIES) for v in operands
-    ):
-        return None
     try:
-        if call.name in _MOVED_INPUTS:
+        if call.name in ("Cast", "Floor", "Ceil"):
+            result = _rounded(call)
+        elif not (any(isinstance(value.operator, Extents) for value in operands) and all(map(_is_whole, operands))):
+            return None
+        elif call.name in _MOVED_INPUTS:
             return _moved(call, row, range(len(call.inputs))[_MOVED_INPUTS[call.name]])
-        result = _computed(call, operands) if len({value.dtype for value in operands}) == 1 else None
+        else:
+            result = _computed(call, operands) if {value.dtype for value in operands} in _INDEX_TYPES else None
     except UndecidableError:
         return None
     return [result] if result else None
 
 
+def _is_whole(value: Value) -> bool:
+    """Whether this is a small tensor of formulas or of whole numbers."""
+    if value.data is None:
+        return isinstance(value.operator, Extents)
+    if value.data.size > _MOST_ENTRIES:
+        return False
+    return not is_float(value.dtype) or all(
+        float(entry).is_integer() and abs(entry) < 2**24 for entry in value.data.flat
+    )
+
+
 def _objects(value: Value) -> Array:
-    return formulas(value) if value.data is None else value.data.astype(object)  # type: ignore[return-value]
+    return formulas(value) if value.data is None else value.data.astype(np.int64).astype(object)  # type: ignore[return-value]
+
+
+def _fractions(x: Value) -> tuple[Array, Array] | None:
+    """Numerators and denominators, if x is sizes, or sizes scaled in floats by factors that cause no rounding."""
+    if isinstance(x.operator, Extents):
+        return _objects(x), np.array(1, object)
+    if not (x.producer and isinstance(x.operator, Binary) and x.dtype in (np.float32, np.float64)):
+        return None
+    function, (scaled, factor) = x.operator.function, x.producer.operands
+    if function is Arithmetic.MULTIPLY and scaled.data is not None:
+        scaled, factor = factor, scaled
+    if not isinstance(scaled.operator, Extents) or factor.data is None or x.type.size > _MOST_ENTRIES:
+        return None
+    sixty_fourths = factor.data * 64
+    if not ((sixty_fourths > 0) & (sixty_fourths < 2**16) & (sixty_fourths == np.floor(sixty_fourths))).all():
+        return None
+    whole = np.asarray(sixty_fourths).astype(np.int64).astype(object)
+    if function is Arithmetic.MULTIPLY:
+        return _objects(scaled) * whole, np.array(64, object)
+    return (_objects(scaled) * 64, whole) if function is Arithmetic.DIVIDE else None
+
+
+def _rounded(call: Call) -> Value | None:
+    """Exporters scale sizes in floats, and round them back."""
+    x = call[0]
+    if not (fractions := _fractions(x)):
+        return None
+    if call.name != "Cast":
+        rounding = operator.floordiv if call.name == "Floor" else ceiling_divide
+        return of(np.frompyfunc(rounding, 2, 1)(*fractions), x.dtype)
+    target = dtype_of(call.attribute("to"))
+    if {target} not in _INDEX_TYPES and not (target in (np.float32, np.float64) and isinstance(x.operator, Extents)):
+        return None
+    call.ignore("saturate", "round_mode")
+    return of(np.frompyfunc(_quotient, 2, 1)(*fractions), target)
 
 
 def _computed(call: Call, operands: Sequence[Value]) -> Value | None:
     name, dtype, arrays = call.name, operands[0].dtype, list(map(_objects, operands))
-    if name == "Mod" and all(entry >= 0 for array in arrays for entry in array.flat):
+
+    def is_size(entry: Dimension) -> bool:
+        return entry in call.scope.extents or bounds(entry)[0] >= 0
+
+    def equal(left: Dimension, right: Dimension) -> bool:
+        return not (is_size(left) and bounds(right)[1] < 0) and not left - right
+
+    if name == "Equal":
+        return of(np.frompyfunc(equal, 2, 1)(*arrays), bool)
+    if name in ("Mod", "Div") and all(is_size(entry) for array in arrays for entry in array.flat):
         call.ignore("fmod")
-        return of(np.frompyfunc(operator.mod, 2, 1)(*arrays), dtype)
+        return of(np.frompyfunc(operator.mod if name == "Mod" else operator.floordiv, 2, 1)(*arrays), dtype)
     if function := _ARITHMETIC.get(name) or _RELATIONS.get(name):
         return of(np.frompyfunc(function, len(arrays), 1)(*arrays), bool if name in _RELATIONS else dtype)
-    if name == "Cast" and (target := dtype_of(call.attribute("to"))) in (np.int32, np.int64):
-        call.ignore("saturate", "round_mode")
-        return of(arrays[0], target)
     if name in ("ReduceProd", "ReduceSum") and arrays[0].ndim == 1 and not call.attribute("noop_with_empty_axes", 0):
         if call.listed("axes", 1) not in (None, [], [0], [-1]):
             return None
@@ -141,7 +195,7 @@ def _computed(call: Call, operands: Sequence[Value]) -> Value | None:
 
 def _moved(call: Call, row: Row, positions: Sequence[int]) -> list[Value] | None:
     """The operator's own row, given each entry's place in a table instead of the entry, says where it goes."""
-    if len({call[position].dtype for position in positions}) > 1 or call[positions[0]].dtype.kind not in "iu":
+    if len({call[position].dtype for position in positions}) > 1:
         return None
     inputs, table = list(call.inputs), []  # type: ignore[var-annotated]
     for position in positions:

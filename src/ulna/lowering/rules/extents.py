@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ulna.graph import Node
 from ulna.lowering.context import Context, lowers
 from ulna.lowering.expression import size
@@ -14,7 +16,7 @@ from ulna.ops.extents import After, Extents
 def lower_extents(context: Context, node: Node, operator: Extents) -> View:
     output = View.allocate(operator.dtype, (len(operator.entries),))
     for position, entry in enumerate(operator.entries):
-        context.write(output.slice(0, position, 1), size(entry, operator.dtype))
+        context.write(output.slice(0, position, 1), size(entry, np.int64).cast(operator.dtype))
     return context.reshape(output, operator.shape)
 
 

@@ -40,6 +40,7 @@ def constant_of_shape(call: Call) -> Value:
 
 @row("Shape")
 def shape(call: Call) -> Value:
+    call.scope.extents.update(call[0].shape)
     return sizes.of(call[0].shape[call.attribute("start", 0) : call.attribute("end", None)])
 
 
