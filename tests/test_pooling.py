@@ -84,6 +84,14 @@ def test_follows_the_size_of_each_run(backend):
         assert_stores(pooled(x), given, naive(pool, real(x, given)))
 
 
+@on_both_backends
+def test_a_window_far_larger_than_the_input_is_cheap(backend):
+    given = element("float32")
+    x, window = sample(given, (1, 3, 2, 5)), Window.valid((2**30, 2**30)).padded_to_same((3, 2))
+    expected = np.broadcast_to(real(x, given).mean((1, 2), keepdims=True), x.shape)
+    assert_stores(run(Pool(Pooling.AVERAGE, window), backend, x), given, expected)
+
+
 def custom_pool(name, shape, **changes):
     settings = {"data_format": "NDHWC", "ksize": [1, 2, 3, 2, 1], "strides": [1, 1, 2, 2, 1], "padding": "SAME"}
     stored = bytes(flexbuffers.Dumps(settings | changes))

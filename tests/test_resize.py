@@ -108,7 +108,10 @@ def test_resizes_real_values_to_another_scale(interpolation, name, backend):
     assert_stores(run(resize, backend, x, given), wanted, expected)
 
 
-@pytest.mark.parametrize(("shape", "sizes"), [((1, 1, 0, 2), (3, 3)), ((1, 1, 2, 2), (3, -1)), ((1, 1, 2, 2), (3,))])
+@pytest.mark.parametrize(
+    ("shape", "sizes"),
+    [((1, 1, 0, 2), (3, 3)), ((1, 1, 2, 2), (3, -1)), ((1, 1, 2, 2), (3,)), ((1, 1, 2, 2), (3, 2**30))],
+)
 def test_refuses_impossible_sizes(shape, sizes):
-    with pytest.raises(ulna.Error, match=r"cannot resize|as many sizes"):
+    with pytest.raises(ulna.Error, match=r"cannot resize|as many sizes|cannot tell"):
         planes("LINEAR", sizes, "HALF_PIXEL").infer(FLOAT.of_shape(shape))

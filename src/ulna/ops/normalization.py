@@ -9,15 +9,15 @@ import numpy as np
 
 from ulna.graph import Element, Operator, Tensor, TensorType, require
 from ulna.graph.dimensions import assume_equal
-from ulna.ops.elementwise import require_one_scale
+from ulna.ops.elementwise import is_real, require_one_scale
 from ulna.ops.integer_math import inverse_square_root
-from ulna.ops.reduction import checked_result, is_real, require_axes
+from ulna.ops.reduction import checked_result, require_axes
 from ulna.ops.rounding import multiply_twice_rounded
 from ulna.records import Array
 
 
 def _normalized_type(x: TensorType, result: Element | None, *settings: float) -> TensorType:
-    require(is_real(x), f"cannot normalize {x}")
+    require(is_real(x.element), f"cannot normalize {x}")
     require(all(map(math.isfinite, settings)), "the parameters of a normalization must be finite")
     return checked_result(x, result).of_shape(x.shape)
 
@@ -43,7 +43,7 @@ class Normalize(Operator):
         for term in filter(None, (scale, bias)):
             pairs = zip(reversed(term.shape), reversed(x.shape), strict=False)
             fits = term.rank <= x.rank and all(own == 1 or assume_equal(own, extent) for own, extent in pairs)
-            require(fits and is_real(term), f"{term} cannot scale or shift {x}")
+            require(fits and is_real(term.element), f"{term} cannot scale or shift {x}")
             require_one_scale(term)
         return _normalized_type(x, self.result, self.epsilon)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +12,8 @@ import numpy as np
 from ulna.graph import Element, Operator, Shape, Tensor, TensorType, require
 from ulna.graph.dimensions import assume_at_least, ceiling_divide, maximum, minimum
 from ulna.graph.types import is_float
-from ulna.ops.reduction import Reduction, checked_result, identity, is_real
+from ulna.ops.elementwise import is_real
+from ulna.ops.reduction import Reduction, checked_result, identity
 from ulna.ops.windows import Window
 from ulna.records import Array, Choice
 
@@ -49,7 +51,7 @@ class Pool(Operator):
     def infer(self, x: TensorType) -> TensorType:
         require(x.rank == len(self.window.size) + 2, f"cannot pool {x} over {len(self.window.size)} axes")
         result = checked_result(x, self.result)
-        require(is_real(x) or (x.dtype.kind in "iu" and self.is_on_codes(x.element)), f"cannot pool {x}")
+        require(is_real(x.element) or (x.dtype.kind in "iu" and self.is_on_codes(x.element)), f"cannot pool {x}")
         space = self.output_space(x.shape[1:-1])
         require(all(assume_at_least(n, 1) for n in space), f"a window of {list(self.window.spans)} does not fit {x}")
         return result.of_shape((x.shape[0], *space, x.shape[-1]))
@@ -73,41 +75,51 @@ class Pool(Operator):
         return tuple(counts)
 
     def covering_window(self, space: Shape) -> Window:
-        """With the trailing padding that makes it give `output_space`."""
-        window = self.window
-        if not (self.ceiling or self.drops_outside):
-            return window
-        axes = zip(space, self.output_space(space), window.padding, window.spans, window.strides, strict=True)
-        padding = [
-            (before, maximum((count - 1) * step + span - before - extent, 0))
-            for extent, count, (before, _), span, step in axes
-        ]
-        return replace(window, padding=tuple(padding))
+        """A window that meets the same input elements, and fits its padding at every place of `output_space`.
+
+        It lacks the taps that only ever meet padding, so a window far larger than its input costs nothing extra.
+        """
+        window, sizes, padding = self.window, [], []
+        for axis, (extent, count) in enumerate(zip(space, self.output_space(space), strict=True)):
+            size, gap, (before, after) = window.size[axis], window.dilations[axis], window.padding[axis]
+            travel = (count - 1) * window.strides[axis]
+            if isinstance(extent, int) and isinstance(before, int) and isinstance(travel, int):
+                last = min(size - 1, max(before + extent - 1, 0) // gap)
+                first = min(last, max(before - travel, 0) // gap)
+                size, before = last - first + 1, before - first * gap
+            if self.ceiling or size != window.size[axis]:
+                after = maximum(travel + (size - 1) * gap + 1 - before - extent, 0)
+            sizes.append(size)
+            padding.append((before, after))
+        return replace(window, size=tuple(sizes), padding=tuple(padding))
 
     def evaluate(self, x: Tensor) -> Array:
-        result, on_codes = self.result or x.element, self.is_on_codes(x.element)
-        window, values = self.covering_window(x.shape[1:-1]), x.array if on_codes else x.real()
-        zero = x.element.zero_point if on_codes else 0
-        inside = self._total(window, np.ones((1, *x.shape[1:-1], 1), np.int64))
+        result, on_codes, space = self.result or x.element, self.is_on_codes(x.element), x.shape[1:-1]
+        values, zero = (x.array, x.element.zero_point) if on_codes else (x.real(), 0)
+        inside = self._counts(space, with_padding=False)
+
+        def combined(function: np.ufunc, terms: Array, fill: float) -> Array:
+            patches = (patch for _, patch in self.covering_window(space).taps(terms, fill))
+            return np.asarray(functools.reduce(function, patches))[:, *map(slice, inside.shape[:-1])]
+
         if self.kind is Pooling.MAXIMUM:
-            patches = window.taps(values, identity(Reduction.MAXIMUM, values.dtype))
-            largest = functools.reduce(np.maximum, (patch for _, patch in patches))
+            largest = combined(np.maximum, values, identity(Reduction.MAXIMUM, values.dtype))
             largest = np.where(inside, largest, zero) if self.empty_is_zero else largest
             return largest if on_codes else result.encode(largest)
-        counts = inside
-        if self.counts_padding:
-            pairs = list(zip(x.shape[1:-1], self.window.padding, window.padding, strict=True))
-            padded = np.ones((1, *(n + int(before + after) for n, (before, after), _ in pairs), 1), np.int64)
-            overhang = tuple((0, maximum(covered - after, 0)) for _, (_, after), (_, covered) in pairs)
-            counts = self._total(replace(window, padding=overhang), padded)[tuple(map(slice, inside.shape))]
-        counts = np.maximum(counts, 1)
+        counts = np.maximum(self._counts(space, self.counts_padding), 1)
         if on_codes:
-            sums = self._total(window, values.astype(np.int64)) + (counts - inside) * zero
+            sums = combined(np.add, values.astype(np.int64), 0) + (counts - inside) * zero
             return np.asarray(np.sign(sums) * ((np.abs(sums) + counts // 2) // counts), result.dtype)
         if self.kind is Pooling.ROOT_MEAN_SQUARE:
-            return result.encode(np.sqrt(self._total(window, values * values) / counts))
-        return result.encode(self._total(window, values) / (counts if self.kind is Pooling.AVERAGE else 1))
+            return result.encode(np.sqrt(combined(np.add, values * values, 0) / counts))
+        return result.encode(combined(np.add, values, 0) / (counts if self.kind is Pooling.AVERAGE else 1))
 
-    @staticmethod
-    def _total(window: Window, values: Array) -> Array:
-        return np.asarray(sum(patch for _, patch in window.taps(values, 0)))
+    def _counts(self, space: Shape, with_padding: bool) -> Array:
+        """[*output space, 1]: how many taps of each window meet the input, or also its declared padding."""
+        window, lines = self.window, []
+        for axis, (extent, count) in enumerate(zip(space, self.output_space(space), strict=True)):
+            (before, after), taps = window.padding[axis], range(0, window.spans[axis], window.dilations[axis])
+            low, high = (0, before + extent + after) if with_padding else (before, before + extent)
+            starts = (index * window.strides[axis] for index in range(count))
+            lines.append([bisect_left(taps, high - start) - bisect_left(taps, low - start) for start in starts])
+        return functools.reduce(np.multiply.outer, [*lines, [1]], np.ones((), np.int64))

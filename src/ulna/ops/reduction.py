@@ -15,7 +15,7 @@ from ulna.graph import Dimension, Element, Operator, Tensor, TensorType, Value, 
 from ulna.graph.dimensions import assume_at_least, assume_equal
 from ulna.graph.rewrite import apply
 from ulna.graph.types import DType, code_range, is_float
-from ulna.ops.elementwise import require_one_scale
+from ulna.ops.elementwise import is_real, require_one_scale
 from ulna.ops.movement import Reshape
 from ulna.ops.rounding import Rounding, fixed_point, multiply_twice_rounded, rescale
 from ulna.records import Array, Choice
@@ -51,15 +51,10 @@ def identity(kind: Reduction, dtype: DType) -> float:
     return ends[kind is Reduction.MINIMUM]
 
 
-def is_real(type: TensorType | Element) -> bool:
-    """Whether the elements stand for real numbers: floats, or quantized codes."""
-    return is_float(type.dtype) or bool(type.quantization)
-
-
 def checked_result(x: TensorType, result: Element | None) -> Element:
     """The output's element. Only real numbers may change their representation."""
     result = result or x.element
-    require(result == x.element or (is_real(x) and is_real(result)), f"cannot turn {x} into {result}")
+    require(result == x.element or (is_real(x.element) and is_real(result)), f"cannot turn {x} into {result}")
     require_one_scale(x, result)
     return result
 

@@ -43,7 +43,7 @@ class Coordinates(Choice):
     ALIGN_CORNERS = enum.auto()
     """i * ratio, with both extents less 1 if the output's exceeds 1."""
     ALIGN_CORNERS_CENTERS = enum.auto()
-    """(i + 1/2) * the ratio of ALIGN_CORNERS."""
+    """(i + 1/2) * the ratio of ALIGN_CORNERS. Only for the nearest element."""
     REGION = enum.auto()
     """Evenly spaced from the start of `region` to its end, or for an output of extent 1 at its middle."""
 
@@ -117,12 +117,14 @@ class Resize(Operator):
         require(all(2**-30 < scale < 2**30 for scale in self.scales), "scales must be positive and finite")
         numbers = (self.cubic_coefficient, *itertools.chain(*self.region))
         require(all(abs(number) < 2**30 for number in numbers), "the region and the coefficient must be finite")
-        interpolates = is_float(x.dtype) or x.dtype.kind in "iu"
-        require(interpolates or self.interpolation is Interpolation.NEAREST, f"cannot interpolate {x}")
+        if self.interpolation is not Interpolation.NEAREST:
+            require(is_float(x.dtype) or x.dtype.kind in "iu", f"cannot interpolate {x}")
+            require(self.coordinates is not Coordinates.ALIGN_CORNERS_CENTERS, "aligned corners exclude centers")
         shape = list(x.shape)
         for axis, size in zip(self.axes, self.sizes, strict=True):
             fits = assume_at_least(size, 0) and assume_at_least(x.shape[axis], minimum(size, 1))
             require(fits, f"cannot resize {x} to {list(self.sizes)}")
+            require(assume_at_least(2**24, size), f"float32 positions cannot tell {size} outputs apart")
             shape[axis] = size
         return checked_result(x, self.result).of_shape(shape)
 
@@ -169,7 +171,8 @@ class Resize(Operator):
             weights = np.where(t <= 1, ((a + 2) * t - a - 3) * t * t + 1, a * (t - 1) * np.minimum(t - 2, 0) ** 2)
         if self.excludes_outside:
             weights = weights * ((index >= 0) & (index < extent))
-        return np.clip(index, 0, extent - 1), weights / weights.sum(0)
+        total = weights.sum(0)
+        return np.clip(index, 0, extent - 1), weights / np.where(total, total, 1)
 
     def evaluate(self, x: Tensor) -> Array:
         result = self.result or x.element
@@ -178,7 +181,7 @@ class Resize(Operator):
         if self.is_on_codes(x.element):
             routine = self._on_unsigned_codes if result.dtype.kind == "u" else self._on_signed_codes
             return routine(x.array).astype(result.dtype)
-        copies = self.interpolation is Interpolation.NEAREST and result == x.element
+        copies = (self.interpolation is Interpolation.NEAREST or not self.axes) and result == x.element
         values = x.array if copies else x.real().astype(np.float64)
         for which, axis in enumerate(self.axes):
             indices, weights = self.taps(which, x.shape[axis])

@@ -10,8 +10,9 @@ import numpy as np
 
 from ulna.graph import Element, Operator, Tensor, TensorType, require
 from ulna.graph.types import code_range
+from ulna.ops.elementwise import is_real
 from ulna.ops.integer_math import ONE, exp_of_negative, interpolate, logarithm, reciprocal, sampled
-from ulna.ops.reduction import checked_result, is_real, require_axes
+from ulna.ops.reduction import checked_result, require_axes
 from ulna.ops.rounding import fixed_point, high_product, rescale, rounding_shift
 from ulna.records import Array
 
@@ -41,7 +42,7 @@ class _Exponential(Operator):
     def infer(self, x: TensorType) -> TensorType:
         require_axes(x, [self.axis])
         require(math.isfinite(self.beta), "beta must be finite")
-        require(is_real(x), f"{x} holds no real numbers")
+        require(is_real(x.element), f"{x} holds no real numbers")
         return checked_result(x, self.result).of_shape(x.shape)
 
     def logits(self, x: Element) -> Array:

@@ -23,6 +23,7 @@ def lower_pool(context: Context, node: Node, operator: Pool) -> View:
     (x,), shape, element = node.operands, node.output.shape, node.output.element
     space, on_codes = x.shape[1:-1], operator.is_on_codes(x.element)
     window, largest = operator.covering_window(space), operator.kind is Pooling.MAXIMUM
+    at_border = window.is_padded or operator.window.is_padded
     view, given = context.view(x), x.element
     if not on_codes and not is_float(x.dtype):  # Each code is decoded once, not once for each window.
         view, given = context.map(x.shape, context.real(x, x.shape)), Element(np.dtype(np.float32))
@@ -33,23 +34,23 @@ def lower_pool(context: Context, node: Node, operator: Pool) -> View:
 
     @functools.cache
     def counted(with_padding: bool) -> Expression:
-        if not window.is_padded:
+        if not at_border:
             return literal(math.prod(window.size), np.int32)
         counts = context.map(shape[1:-1], _taps_inside(operator, space, with_padding))
         return load(counts.expand(counts.rank).broadcast(shape))
 
     def finish(total: Expression) -> Expression:
-        if largest and operator.empty_is_zero and window.is_padded:
+        if largest and operator.empty_is_zero and at_border:
             total = select(counted(False) > 0, total, given.zero_point)
         elif operator.kind in (Pooling.AVERAGE, Pooling.ROOT_MEAN_SQUARE):
             count = maximum(counted(operator.counts_padding), 1).cast(total.dtype)
-            if window.is_padded and given.zero_point:  # What the divisor counts beyond the input is a real zero.
+            if at_border and given.zero_point:  # What the divisor counts beyond the input is a real zero.
                 total += (count - counted(False).cast(total.dtype)) * given.zero_point
             total = _rounded_quotient(total, count, reach) if on_codes else total / count
         total = call("square_root", total) if operator.kind is Pooling.ROOT_MEAN_SQUARE else total
         return total.cast(x.dtype) if on_codes else quantized.encode(total, element, shape)
 
-    reach = math.prod(window.size) * 256**x.dtype.itemsize
+    reach = math.prod((operator.window if operator.counts_padding else window).size) * 256**x.dtype.itemsize
     if on_codes and not largest:
         taps = taps.cast(np.int32 if reach < 2**31 else np.int64)
     taps = taps * taps if operator.kind is Pooling.ROOT_MEAN_SQUARE else taps

@@ -18,7 +18,7 @@ from ulna.lowering.context import Context, decline_unless, lowers
 from ulna.lowering.expression import Expression, call, coordinate, load, maximum, minimum, select, size
 from ulna.lowering.functions import multiply_add
 from ulna.lowering.views import View
-from ulna.ops.reduction import is_real
+from ulna.ops.elementwise import is_real
 from ulna.ops.resize import ALIGNED, CENTERED, FRACTION_BITS, HALF_PIXELS, Coordinates, Interpolation, Nearest, Resize
 from ulna.records import Array
 
