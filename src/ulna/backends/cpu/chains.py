@@ -16,6 +16,12 @@ PHASE_CYCLES = 3000
 TASK_CYCLES = 600_000
 """Longer shares are split further, so that a slow or busy core can leave some of its work to the others."""
 MOST_TASKS_PER_THREAD = 4
+LONGEST_CHAIN = 6
+CALL_CYCLES = 100
+BAND_SHARE = 0.25
+"""The part of the level 2 cache that a band's rows may fill. Weights and the chain's two ends need the rest."""
+NEAR_BYTES_PER_CYCLE, FAR_BYTES_PER_CYCLE = 24, 8
+"""Through the level 2 cache, and from beyond it."""
 
 
 class Layout(NamedTuple):
@@ -94,6 +100,16 @@ class Chain:
     def __init__(self, members: Sequence[Instance], threads: int, cache_bytes: int) -> None:
         self.instances, self.last, self.cache_bytes = members, members[-1], cache_bytes
         self.weight_bytes = sum(member.step.weight_bytes for member in members)
+        self._links = [(producer, producer.fed) for producer in reversed(members[:-1]) if producer.fed]
+        # What a band holds between the steps: `least` bytes for its first row, and `growth` for each further one.
+        least = growth = self._carried_bytes = 0
+        first, further = 1, 1
+        for _, feed in self._links:
+            first, further = (first - 1) * feed.stride + feed.span, further * feed.stride
+            least, growth = least + min(first, further + feed.span - feed.stride) * feed.pitch, growth + further * feed.pitch
+            self._carried_bytes += max(feed.span - feed.stride, 0) * feed.pitch
+        self.fits = least <= 2 * BAND_SHARE * cache_bytes or len(members) == 1
+        self._tallest_band = max(int(BAND_SHARE * cache_bytes - least) // growth + 1, 1) if growth else self.last.rows
         self.cycles, self.shares = min(self._ways_to_share(threads), key=lambda way: way[0])
 
     def bands(self, rows: range) -> Iterator[list[Portion]]:
@@ -115,20 +131,8 @@ class Chain:
                 portions.append(Portion(wanted, range(needed.start, min(padded.start, needed.stop)), padded))
             yield portions[::-1]
 
-    def scratch_bytes(self, height: int) -> int:
-        """What a band of that many rows holds between its steps."""
-        total = 0
-        for producer in reversed(self.instances[:-1]):
-            assert producer.fed
-            total += ((height - 1) * producer.fed.stride + producer.fed.span) * producer.fed.pitch
-            height *= producer.fed.stride
-        return total
-
     def _band_height(self, rows: int) -> int:
-        least, growth = self.scratch_bytes(1), self.scratch_bytes(2) - self.scratch_bytes(1)
-        most = max((self.cache_bytes // 4 - least) // growth + 1, 1) if growth else rows
-        height = -(-rows // -(-rows // most))
-        grain = self.last.step.grain
+        height, grain = -(-rows // -(-rows // self._tallest_band)), self.last.step.grain
         return -(-height // grain) * grain
 
     def _ways_to_share(self, threads: int) -> Iterator[tuple[float, list[Share]]]:
@@ -147,45 +151,54 @@ class Chain:
                 [whole._replace(panels=part) for part in _split(last.step.panels, count, 1)],
             ]
             for shares in ways:
-                costs = list(map(self._cost, shares))
-                longest = sum(costs) / threads if len(shares) > threads else max(costs)
-                # Finer tasks are worth a little work done twice.
-                yield longest * (0.98 if len(shares) > threads else 1) + PHASE_CYCLES, shares
+                if len(shares) > 1:
+                    # Finer tasks are worth a little work done twice.
+                    turns = 0.98 * len(shares) / threads if len(shares) > threads else 1
+                    yield max(self._cost(shares[1]), self._cost(shares[-1])) * turns + PHASE_CYCLES, shares
 
     def _cost(self, share: Share) -> float:
-        """Rows at a share's edge are computed by its neighbour too, and every share reads its weights."""
+        """In cycles. Rows at a share's edge are computed by its neighbour too, and each share reads its weights."""
         last, rows = self.last, share.rows
         part = len(share.panels) / last.step.panels
         cycles = last.cycles * part * len(rows) / last.rows
-        for producer in reversed(self.instances[:-1]):
-            rows = _own_rows(producer, _rows_read(producer.fed, rows))
-            cycles += producer.cycles * len(rows) / max(producer.rows, 1)
+        each_band = self._carried_bytes / NEAR_BYTES_PER_CYCLE + CALL_CYCLES
+        for producer, feed in self._links:
+            rows = _own_rows(producer, _rows_read(feed, rows))
+            row_cycles = producer.cycles / max(producer.rows, 1)
+            cycles += row_cycles * len(rows)
+            each_band += 3 * CALL_CYCLES + 0.15 * row_cycles * (producer.step.grain > 1)  # A tile is left part empty.
         weight_bytes = self.weight_bytes - last.step.weight_bytes * (1 - part)
-        return cycles * len(share.images) + weight_bytes / 64
+        if weight_bytes > self.cache_bytes / 2:
+            each_band += weight_bytes / FAR_BYTES_PER_CYCLE / 4  # Mostly hidden behind the arithmetic.
+        cycles += each_band * -(-len(share.rows) // self._band_height(len(share.rows)))
+        if last.fed:  # The chain ends where it could go on, so its output is written and read back.
+            written = last.fed.pitch * len(share.rows) * part
+            if written > BAND_SHARE * self.cache_bytes or len(share.rows) * part < last.rows:
+                cycles += written / FAR_BYTES_PER_CYCLE
+        return cycles * len(share.images) + weight_bytes / NEAR_BYTES_PER_CYCLE / 2
 
 
 def form_chains(members: Sequence[Instance], threads: int, cache_bytes: int) -> list[Chain]:
+    """The cheapest way to cut the steps into chains."""
     for producer, consumer in itertools.pairwise(members):
         producer.fed = consumer.feed
+    members = [member for member in members if member.cycles and member.images]
+    best: list[tuple[float, Chain | None]] = [(0, None)]  # For each number of steps: their cost, and the last chain.
+    for end in range(1, len(members) + 1):
+        ways = []
+        for start in reversed(range(max(end - LONGEST_CHAIN, 0), end)):
+            chain = Chain(members[start:end], threads, cache_bytes)
+            if chain.fits:
+                ways.append((best[start][0] + chain.cycles, chain))
+            if not (chain.fits and start and members[start].feed and members[start - 1].fed is members[start].feed):
+                break
+        best.append(min(ways, key=lambda way: way[0]))
     chains: list[Chain] = []
-    for member in members:
-        if not member.cycles or not member.images:
-            continue
-        alone = Chain([member], threads, cache_bytes)
-        if chains and member.feed and chains[-1].last.fed is member.feed:
-            before = chains[-1]
-            joined = Chain([*before.instances, member], threads, cache_bytes)
-            # Every band reads all the weights again, unless the only other step is a copy.
-            fits = joined.weight_bytes <= cache_bytes // 2 or not before.weight_bytes
-            if (
-                fits
-                and joined.scratch_bytes(1) <= cache_bytes // 3
-                and joined.cycles <= before.cycles + alone.cycles + 1
-            ):
-                chains[-1] = joined
-                continue
-        chains.append(alone)
-    return chains
+    end = len(members)
+    while last := best[end][1]:
+        chains.append(last)
+        end -= len(last.instances)
+    return chains[::-1]
 
 
 def _rows_read(feed: Layout | None, rows: range) -> range:

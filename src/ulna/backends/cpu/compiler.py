@@ -82,16 +82,17 @@ class Compilation:
         return tuple(
             StepLoop(item.index, item.count, self._steps_of(item.body))
             if isinstance(item, Repeat)
-            else self._step(item, feeds=following in self._staging.feeds)
+            else self._step(item, following if following in self._staging.feeds else None)
             for item, following in zip(routine, [*routine[1:], None], strict=False)
         )
 
-    def _step(self, task: Task, *, feeds: bool) -> Step:
+    def _step(self, task: Task, fed: Task | None) -> Step:
+        """`fed` is the next task, if this one writes its whole input."""
         primitive, kernel = task.primitive, Kernel(self.recipes)
         images: Dimension = 1
-        if feeds or isinstance(primitive, Contraction):
+        if fed or isinstance(primitive, Contraction):
             images, primitive = primitive.output.shape[0], _one_image(primitive)
-        extent = self._emit(kernel, primitive, by_rows=feeds)
+        extent = self._emit(kernel, primitive, by_rows=bool(fed))
         kernel.close()
         number = self._kernel_numbers.setdefault(kernel.text("kernel"), len(self._kernel_numbers))
         self.kernels.setdefault(kernel_name(number), kernel)
@@ -106,7 +107,7 @@ class Compilation:
             extent.cycles,
             extent.weight_bytes,
             self._feed(primitive, border) if border and isinstance(primitive, Contraction) else None,
-            task.sources,
+            task.sources or (fed.sources if fed else ()),
             extent.description,
         )
 

@@ -46,7 +46,8 @@ class Staging:
             if isinstance(item, Repeat):
                 staged.append(replace(item, body=self._staged(item.body)))
             elif isinstance(item.primitive, Contraction):
-                staged += [Task(primitive, item.sources) for primitive in self._with_staging(item.primitive)]
+                *copies, contraction = self._with_staging(item.primitive)
+                staged += [*(Task(copy, ()) for copy in copies), Task(contraction, item.sources)]
             else:
                 staged.append(item)
         return staged
