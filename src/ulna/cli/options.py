@@ -77,6 +77,12 @@ COMPILE_OPTIONS = [
         ["--backends"], metavar="A,B", callback=_backends, help="In order of preference.  [default: cpu,reference]"
     ),
     click.Option(["--threads"], metavar="N", type=click.IntRange(min=1), help="[default: the usable cores]"),
+    click.Option(
+        ["--target"], metavar="CPU", help="The processor to generate code for; see `ulna targets`.  [default: native]"
+    ),
+    click.Option(
+        ["--float16"], is_flag=True, default=None, help="Compute float32 layers in float16 on cores that can."
+    ),
 ]
 
 import_options = option_group("settings", IMPORT_OPTIONS)

@@ -81,9 +81,10 @@ def _compile_file(
 
 
 def create_backends(names: Sequence[str], options: Options) -> list[Backend]:
-    if isinstance(names, str) or not isinstance(names, Iterable) or not names:
+    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else []
+    if not listed or not all(isinstance(name, str) for name in listed):
         raise Error(f'backends must be a list of names, such as ["cpu", "reference"], not {names!r}')
-    return [backend_registry.create(name, options) for name in dict.fromkeys(names)]
+    return [backend_registry.create(name, options) for name in dict.fromkeys(listed)]
 
 
 def read_source(source: Any) -> tuple[memoryview, Path | None]:
@@ -99,6 +100,8 @@ def read_source(source: Any) -> tuple[memoryview, Path | None]:
 
 
 def import_graph(data: memoryview, path: Path | None, shapes: Shapes, signature: str | None) -> Graph:
+    if not isinstance(signature, str | None):
+        raise Error(f"signature must be a name, not {signature!r}")
     # The graph's constants share memory with what it was read from. A copy keeps them whole if the file
     # is overwritten while the model is in use, which cannot happen to one that nobody may write.
     if not isinstance(data.obj, bytes) and not (path and not path.stat().st_mode & 0o222):

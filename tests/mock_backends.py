@@ -1,0 +1,25 @@
+"""A backend that takes only some operators, so that tests of fallback do not depend on what `cpu` lacks."""
+
+from ulna import backends
+from ulna.backends import Support
+from ulna.backends.reference import ReferenceBackend
+
+
+def install_picky(monkeypatch, *declined):
+    """Make "picky" a backend that declines the named operators. The list fills with what it is asked to compile."""
+    compiled, create = [], backends.create
+
+    class Picky(ReferenceBackend):
+        name = "picky"
+
+        def supports(self, node):
+            return Support(f"no {node.operator.name}" if node.operator.name in declined else None)
+
+        def compile(self, graph):
+            compiled.append(graph)
+            return super().compile(graph)
+
+    monkeypatch.setattr(
+        backends, "create", lambda name, options: Picky(options) if name == "picky" else create(name, options)
+    )
+    return compiled
