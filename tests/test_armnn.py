@@ -157,6 +157,13 @@ def test_an_average_counts_declared_padding_but_no_overhang(method, want):
     assert run(data, x)["y"].ravel().tolist() == want
 
 
+@pytest.mark.parametrize(("width", "want"), [(0, 3), (2, 1.5), (99, 3)])
+def test_strides_of_zero_pool_once(width, want):
+    descriptor = [byte(1), *[None] * 4, uint(width), uint(1), uint(0), uint(0), None, None, NCHW]
+    data = single("Pooling2d", info([1, 1, 1, 5]), info([1, 1, 1, 1]), descriptor)
+    assert run(data, [[[[1, 2, 3, 4, 5]]]])["y"].item() == want
+
+
 def test_strided_slice_honours_ellipsis_and_new_axis():
     x = normal(2, 3, 4)
     lists = [np.int32(numbers) for numbers in ([0, 0, 3], [0, 0, 0], [1, 1, -2])]

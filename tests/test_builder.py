@@ -255,6 +255,10 @@ def test_numbers_meet_quantized_tensors_as_real_values(run):
     assert run(build, np.array([3, 5, 6, 9], np.uint8), CODES).tolist() == [-21, -21, -18.5, -17]
 
 
+def test_a_threshold_is_exact_however_small_the_scale(run):
+    assert run(lambda x: x > 0, np.int8([-1, 0, 1]), Quantization(1e-4)).tolist() == [False, False, True]
+
+
 def test_one_model_takes_every_value_of_a_named_size():
     x = nn.input("x", ["batch", "length", 2])
     y = nn.concatenate([x, x[:, ::2]], 1).reshape(x.shape[0] * 2, -1)

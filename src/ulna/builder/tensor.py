@@ -114,7 +114,12 @@ def _operators(function: Arithmetic) -> tuple[Callable[..., Tensor], Callable[..
 
 
 def _comparison(relation: Relation) -> Any:
-    return _method(relation.name.lower(), lambda a, b: Tensor(apply(Compare(relation), *values_of(a, b))))
+    def compare(a: Tensor, b: Operand) -> Tensor:
+        # LiteRT's rule for two quantized tensors resolves only 1/256, which a threshold should not be subject to.
+        exact = a.dequantize() if a.quantization and not isinstance(b, Tensor) else a
+        return Tensor(apply(Compare(relation), *values_of(exact, b)))
+
+    return _method(relation.name.lower(), compare)
 
 
 def _reduction(name: str, kind: Reduction) -> Callable[..., Tensor]:

@@ -14,6 +14,7 @@ from ulna.ops.reduction import Reduce, Reduction, without_axes
 from ulna.ops.resize import Interpolation, Resize
 from ulna.ops.softmax import LogSoftmax, Softmax
 from ulna.ops.unary import Function, Unary
+from ulna.ops.windows import Window
 
 _REDUCTIONS = {
     "Sum": Reduction.SUM,
@@ -58,16 +59,9 @@ def pooling(call: Call) -> Value:
     axes = [("Depth", "Z"), ("Height", "Y"), ("Width", "X")][call.layer.type == "Pooling2d" :]
     x, size = _image(call, len(axes) + 2), [given[f"Pool{name}"] for name, _ in axes]
     is_global = not any(given[f"Stride{letter}"] for _, letter in axes)
-    if is_global:  # One window, which is the whole image unless it has a size.
-        space = list(map(int, x.shape[1:-1]))
-        padding = call.window(space, space).padding
-        strides = [extent + int(before + after) for extent, (before, after) in zip(space, padding, strict=True)]
-        window = call.window([own or whole for own, whole in zip(size, strides, strict=True)], strides)
-    else:
-        window = call.window(size)
     operator = Pool(
         _POOLINGS[options.PoolType],
-        window,
+        _global_window(call, x, size) if is_global else call.window(size),
         counts_padding=options.PaddingMethod == "IgnoreValue",
         ceiling=options.OutputShapeRounding == "Ceiling" and not is_global,
         drops_outside=True,
@@ -76,6 +70,15 @@ def pooling(call: Call) -> Value:
         on_real_values=True,
     )
     return call.in_layout(apply(operator, x))
+
+
+def _global_window(call: Call, x: Value, size: list[int]) -> Window:
+    """Strides of zero ask for one window, which is the whole image unless it has a smaller size."""
+    space = list(map(int, x.shape[1:-1]))
+    axes = list(zip(space, call.window(space, space).padding, strict=True))
+    require(all(max(pair) <= extent for extent, pair in axes), "its padding is larger than the image")
+    padded = [extent + int(before + after) for extent, (before, after) in axes]
+    return call.window([min(own or whole, whole) for own, whole in zip(size, padded, strict=True)], padded)
 
 
 @maps("Resize")
