@@ -155,7 +155,7 @@ def grid_sample(call: Call) -> Value:
     interpolation, aligned = call.choice("mode", _INTERPOLATIONS), call.flag("align_corners")
     padding = call.choice("padding_mode", {name: name for name in ("zeros", "border", "reflection")})
     space = x.shape[1:-1]
-    require(grid.rank == x.rank and grid.shape[-1] == len(space), f"the grid {grid.type} does not fit {call[0].type}")
+    require(grid.rank == x.rank and int(grid.shape[-1]) == len(space), f"the grid {grid.type} does not fit {call[0].type}")
     axes = []
     for axis, (extent, relative) in enumerate(zip(space, reversed(unstack(grid, -1)), strict=True)):
         position = terms.multiply(terms.add(terms.multiply(relative, extent - aligned), extent - 1), 0.5)

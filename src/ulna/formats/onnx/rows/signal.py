@@ -20,7 +20,7 @@ _LONGEST_TRANSFORM = 4096
 
 def _transformed(x: Value, length: int, *, inverse: bool, one_sided: bool) -> Value:
     """Along the last axis but one. The last holds a real part, and perhaps an imaginary one."""
-    require(length > 0 and x.shape[-1] in (1, 2), f"cannot transform {x.type} with a length of {length}")
+    require(length > 0 and int(x.shape[-1]) in (1, 2), f"cannot transform {x.type} with a length of {length}")
     require(not one_sided or x.shape[-1] == 1 + inverse, f"a one-sided transform cannot take {x.type}")
     if length > _LONGEST_TRANSFORM:
         raise UnsupportedError(f"transforms of more than {_LONGEST_TRANSFORM} points are not supported")
