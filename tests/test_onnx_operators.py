@@ -76,6 +76,13 @@ CASES = [
     case(
         IMAGE, "y = RoiAlign <output_height=2, output_width=3> (x, r, i)", r=[[0.5, 1, 6, 4.5], [2, 0, 9, 3]], i=[1, 0]
     ),
+    case(
+        f"{IMAGE}, float[2,24,3,5] o, float[2,12,3,5] m",
+        "y = DeformConv <group=2, offset_group=2, strides=[2,1], pads=[1,1,1,1], dilations=[1,2]> (x, w, o, b, m)",
+        opset=19,
+        w=noise(6, 2, 2, 3),
+        b=noise(6),
+    ),
     case("float[2,12,1] x", "f = DFT <onesided=1> (x) y = DFT <inverse=1> (f, n)", n=9),
     case("float[2,40,1] x", "w = HannWindow (n) y = STFT (x, s, w)", n=16, s=5),
     recurrent("RNN", 1, 'direction="reverse", activations=["Relu"]'),

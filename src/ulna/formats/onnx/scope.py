@@ -203,7 +203,7 @@ class Scope(Translator[str]):
                 body = schema.get_context_dependent_function_with_opset_version(
                     version, call.node.SerializeToString(), types
                 )
-            except RuntimeError as error:
+            except (RuntimeError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
                 raise ModelError(str(error)) from error
         function = FunctionProto.FromString(body)
         require(function.node, "the standard does not define it for these inputs and attributes")

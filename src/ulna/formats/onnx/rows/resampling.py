@@ -14,14 +14,17 @@ from ulna.errors import UnsupportedError
 from ulna.formats.onnx.rows import terms
 from ulna.formats.onnx.rows.call import Call, row
 from ulna.formats.onnx.rows.movement import distinct_axes
-from ulna.graph import Dimension, Value, require
+from ulna.formats.onnx.rows.windows import explicit_window
+from ulna.graph import Dimension, Value, constant, require
 from ulna.graph.dimensions import product
 from ulna.graph.rewrite import apply
-from ulna.ops.indexing import Gather
-from ulna.ops.layouts import expand_dims, reshape, unstack
+from ulna.ops.indexing import Gather, Range
+from ulna.ops.layouts import expand_dims, reshape, transpose, unstack
+from ulna.ops.linear import Convolution
 from ulna.ops.regions import RegionAlign
 from ulna.ops.resize import Coordinates, Interpolation, Nearest, Resize
 from ulna.ops.unary import Function
+from ulna.ops.windows import Window
 
 _INTERPOLATIONS = {
     prefix + kind.name.lower(): kind
@@ -148,31 +151,70 @@ def _reflected(position: Value, extent: Dimension, aligned: bool) -> Value:
     return terms.add(terms.smaller(phase, terms.subtract(2 * span, phase)), low)
 
 
-@row("GridSample")
-def grid_sample(call: Call) -> Value:
-    """A weighted sum of gathers, one for each combination of a tap along each axis."""
-    x, grid = terms.channels_last(call[0]), terms.widened(call[1])
-    interpolation, aligned = call.choice("mode", _INTERPOLATIONS), call.flag("align_corners")
-    padding = call.choice("padding_mode", {name: name for name in ("zeros", "border", "reflection")})
-    space = x.shape[1:-1]
-    require(grid.rank == x.rank and int(grid.shape[-1]) == len(space), f"the grid {grid.type} does not fit {call[0].type}")
-    axes = []
-    for axis, (extent, relative) in enumerate(zip(space, reversed(unstack(grid, -1)), strict=True)):
-        position = terms.multiply(terms.add(terms.multiply(relative, extent - aligned), extent - 1), 0.5)
+def _sampled(
+    x: Value, positions: Sequence[Value], interpolation: Interpolation, padding: str = "zeros", aligned: bool = False
+) -> Value:
+    """[batch, ..., channels] from a channels-last x, and for each spatial axis pixel positions [batch, ...].
+
+    It is a weighted sum of gathers, one for each combination of a tap along each axis.
+    """
+    space, axes = x.shape[1:-1], []
+    for axis, (extent, position) in enumerate(zip(space, positions, strict=True)):
         if padding == "reflection" and interpolation is not Interpolation.CUBIC:
             position = _reflected(position, extent, aligned)
         taps = []
         for whole, weight in _taps(position, interpolation):
             whole = _reflected(whole, extent, aligned) if padding == "reflection" else whole
-            inside = terms.smaller(terms.larger(whole, 0), extent - 1)
+            inside = terms.select(terms.less(0, whole), terms.smaller(whole, extent - 1), 0)  # NaN becomes 0.
             weight = terms.select(terms.equal(whole, inside), weight, 0) if padding == "zeros" else weight
             taps.append((terms.multiply(terms.cast(inside, np.int64), product(space[axis + 1 :])), weight))
         axes.append(taps)
     pixels, samples = reshape(x, (x.shape[0], product(space), x.shape[-1])), []
-    dtype = np.result_type(terms.widened(x).dtype, grid.dtype)
+    dtype = np.result_type(terms.widened(x).dtype, positions[0].dtype)
     for corner in itertools.product(*axes):
         offsets, weights = zip(*corner, strict=True)
         picked = apply(Gather(1, batch_rank=1), pixels, functools.reduce(terms.add, offsets))
-        weight = terms.broadcast_to(functools.reduce(terms.multiply, weights), grid.shape[:-1])
+        weight = terms.broadcast_to(functools.reduce(terms.multiply, weights), positions[0].shape)
         samples.append(terms.multiply(terms.cast(picked, dtype), terms.cast(expand_dims(weight, -1), dtype)))
-    return terms.channels_first(terms.cast(functools.reduce(terms.add, samples), x.dtype))
+    return terms.cast(functools.reduce(terms.add, samples), x.dtype)
+
+
+@row("GridSample")
+def grid_sample(call: Call) -> Value:
+    x, grid, aligned = terms.channels_last(call[0]), terms.widened(call[1]), call.flag("align_corners")
+    padding = call.choice("padding_mode", {name: name for name in ("zeros", "border", "reflection")})
+    require(grid.rank == x.rank and int(grid.shape[-1]) == x.rank - 2, f"{grid.type} is no grid for {call[0].type}")
+    positions = [
+        terms.multiply(terms.add(terms.multiply(relative, extent - aligned), extent - 1), 0.5)
+        for extent, relative in zip(x.shape[1:-1], reversed(unstack(grid, -1)), strict=True)
+    ]
+    return terms.channels_first(_sampled(x, positions, call.choice("mode", _INTERPOLATIONS), padding, aligned))
+
+
+@row("DeformConv")
+def deformable_convolution(call: Call) -> Value:
+    """Samples each window at its displaced taps, and convolves the rows that this gives."""
+    (batch, channels, *space), (outputs, depth, *size) = call[0].shape, call[1].type.static_shape
+    window, sets, taps = explicit_window(call, size), call.attribute("offset_group"), math.prod(size)
+    require(sets > 0, "the number of offset groups must be positive")
+    counts = window.output_space(tuple(space))
+    require(call[2].rank == call[0].rank, f"the offsets {call[2].type} do not fit {call[0].type}")
+    offsets = unstack(reshape(terms.widened(call[2]), (batch * sets, taps, len(size), *counts)), 2)
+    positions = []
+    for axis, (offset, tap) in enumerate(zip(offsets, np.indices(size), strict=True)):
+        within = constant((tap.ravel() * window.dilations[axis]).astype(offset.dtype))
+        starts = apply(Range(-window.padding[axis][0], counts[axis], window.strides[axis], offset.dtype))
+        regular = terms.add(terms.along(within, 1, offset.rank), terms.along(starts, 2 + axis, offset.rank))
+        positions.append(terms.add(regular, offset))
+    images = terms.channels_last(reshape(call[0], (batch * sets, channels // sets, *space)))
+    samples = _sampled(images, positions, Interpolation.LINEAR)
+    if mask := call.optional(4):
+        samples = terms.multiply(samples, reshape(mask, (*samples.shape[:-1], 1)))
+    rows = transpose(reshape(samples, (batch, sets, taps, product(counts), channels // sets)), (0, 3, 2, 1, 4))
+    result = apply(
+        Convolution(Window.valid((1, taps)), call.attribute("group")),
+        reshape(rows, (batch, product(counts), taps, channels)),
+        reshape(terms.channels_last(call[1]), (outputs, 1, taps, depth)),
+        call.optional(3),
+    )
+    return terms.channels_first(reshape(result, (batch, *counts, outputs)))
