@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ulna.errors import Error, InputError, ModelError, UnsupportedError
 from ulna.graph import Graph, Quantization
 from ulna.runtime import Model, Placement, TensorSpec, load
+from ulna.runtime.exporting import export
 from ulna.runtime.saving import save
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ __all__ = [
     "TensorSpec",
     "UnsupportedError",
     "builder",
+    "export",
     "load",
     "save",
 ]

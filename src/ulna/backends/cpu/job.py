@@ -25,6 +25,8 @@ class Job(enum.IntEnum):
     TIMES = 10
     """Null, or as many words as the table. Those of a call's header get its start, its end and its scratch."""
     DONE = 2 * LINE
+    STAGE = 2 * LINE + 1
+    """In an exported model, how far the leading thread has come."""
     JOINED = 3 * LINE
     LEFT = 3 * LINE + 1
     WORDS = 4 * LINE

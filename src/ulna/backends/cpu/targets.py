@@ -58,7 +58,7 @@ _ARM_V8 = _features("neon")
 _ARM_V8_2 = _ARM_V8 | _features("lse rdm rcpc fullfp16 dotprod")
 _ARM_V8_4 = _ARM_V8_2 | _features("rcpc-immo complxnum fp16fml")
 _ARM_MATRIX = _ARM_V8_4 | _features("i8mm")
-_ARM_CAPABILITY_BITS = {
+ARM_CAPABILITY_BITS = {
     "neon": 1,
     "lse": 8,
     "fullfp16": 10,
@@ -109,8 +109,7 @@ NAMED = {
         _arm("neoverse-n2", _ARM_MATRIX, 1024, "Cobalt 100"),
         _arm("neoverse-v1", _ARM_MATRIX, 1024, "Graviton3"),
         _arm("neoverse-v2", _ARM_MATRIX, 1024, "Graviton4, Grace, Axion"),
-        _arm32("cortex-a7", "neon vfp4", "Raspberry Pi 2, STM32MP1; later cores with a 32-bit system"),
-        _arm32("cortex-a9", "neon", "i.MX 6, Zynq-7000"),
+        _arm32("cortex-a7", "neon vfp4 hwdiv-arm", "Raspberry Pi 2, STM32MP1; later cores with a 32-bit system"),
         _x86("x86-64-v2", _X86_V2, 256, "Nehalem, Atom since Silvermont"),
         _x86("x86-64-v3", _X86_V3, 512, "Haswell, Zen"),
         _x86("x86-64-v3-vnni", _X86_V3 | {"avxvnni"}, 1024, "Alder Lake, Intel N100, Zen 5"),
@@ -138,7 +137,7 @@ def host() -> Target:
         cpu, features = "x86-64", level | features & extras
     elif triple.startswith("aarch64"):
         first, second = system.hardware_capabilities()
-        features = frozenset(name for name, bit in _ARM_CAPABILITY_BITS.items() if (second << 64 | first) >> bit & 1)
+        features = frozenset(name for name, bit in ARM_CAPABILITY_BITS.items() if (second << 64 | first) >> bit & 1)
         if core in NAMED and NAMED[core].triple.startswith("aarch64") and NAMED[core].features <= features:
             cpu = core
     else:

@@ -36,11 +36,11 @@ def runtime_functions(recipes: Recipes) -> dict[str, Function]:
     }
 
 
-def _read(word: Pointer) -> Value:
+def read_word(word: Pointer) -> Value:
     return word.function.value(f"load atomic i64, {word} acquire, align 8", INT64)
 
 
-def _update(word: Pointer, operation: str, operand: Index) -> Value:
+def update_word(word: Pointer, operation: str, operand: Index) -> Value:
     """Atomically; gives the old value."""
     return word.function.value(f"atomicrmw {operation} {word}, {word.function.index(operand)} seq_cst", INT64)
 
@@ -52,7 +52,7 @@ def _replace(word: Pointer, expected: Index, new: Index) -> Value:
     return function.value(f"extractvalue {{i64, i1}} {pair.name}, 1", BOOL)
 
 
-def _number(pointer: Pointer) -> Value:
+def address_of(pointer: Pointer) -> Value:
     return pointer.function.value(f"ptrtoint {pointer} to i64", INT64)
 
 
@@ -73,20 +73,24 @@ def _idle(recipes: Recipes, pool: Pointer, spins: Variable) -> None:
     function = pool.function
     recipes.pause(function)
     spins.value += 1
-    with function.when(spins.value > SPINS_BEFORE_YIELDING), function.when(_number(pool).differs(0)):
+    with function.when(spins.value > SPINS_BEFORE_YIELDING), function.when(address_of(pool).differs(0)):
         _system(pool, Pool.YIELD)
 
 
+def await_count(recipes: Recipes, pool: Pointer, counter: Pointer, least: Value) -> None:
+    spins = Variable(pool.function.index(0))
+    with pool.function.forever() as leave:
+        leave(read_word(counter) >= least)
+        _idle(recipes, pool, spins)
+
+
 def _await(recipes: Recipes, job: Pointer, counter: Job, least: Value) -> None:
-    spins = Variable(job.function.index(0))
-    with job.function.forever() as leave:
-        leave(_read(job + counter) >= least)
-        _idle(recipes, (job + Job.POOL).load_pointer(INT64), spins)
+    await_count(recipes, (job + Job.POOL).load_pointer(INT64), job + counter, least)
 
 
 @contextlib.contextmanager
 def _each_mailbox(pool: Pointer) -> Iterator[Pointer]:
-    with pool.function.loop(0, _read(pool + Pool.WORKERS), may_be_empty=True) as worker:
+    with pool.function.loop(0, read_word(pool + Pool.WORKERS), may_be_empty=True) as worker:
         yield pool + (worker * int(Mailbox.WORDS) + Pool.MAILBOXES)
 
 
@@ -95,7 +99,7 @@ def _walk() -> Function:
     function = Function(3)
     job, bases, span = function.parameters
     table, kernels, times = ((job + field).load_pointer(INT64) for field in (Job.TABLE, Job.KERNELS, Job.TIMES))
-    timed = _number(times).differs(0)
+    timed = address_of(times).differs(0)
     position, end = Variable(span.load()), (span + 1).load()
     with function.forever() as leave:
         leave(position.value >= end)
@@ -139,9 +143,12 @@ def _work(recipes: Recipes) -> Function:
             with function.loop(0, count) as turn:
                 task = first + (own + turn < count).select(own + turn, own + turn - count)
                 claim = claims + task * LINE
-                with function.when(_read(claim).differs(run)), function.when(_update(claim, "xchg", run).differs(run)):
+                with (
+                    function.when(read_word(claim).differs(run)),
+                    function.when(update_word(claim, "xchg", run).differs(run)),
+                ):
                     function.call(_WALK, INT32, 1, job, bases, first_calls + task)
-                    _update(job + Job.DONE, "add", 1)
+                    update_word(job + Job.DONE, "add", 1)
     with function.when(thread.equals(0)):
         _await(recipes, job, Job.DONE, (table + 1).load())
     function.finish()
@@ -163,15 +170,15 @@ def _run(recipes: Recipes) -> Function:
             (job + counter).store(0)
         asked = Variable(function.index(0))
         with _each_mailbox(pool) as mailbox, function.when(asked.value < helpers):
-            spinning = _replace(mailbox, State.SPINNING, _number(job))
+            spinning = _replace(mailbox, State.SPINNING, address_of(job))
             asked.value += spinning.cast(INT64)
-            with function.when(spinning ^ 1), function.when(_replace(mailbox, State.ASLEEP, _number(job))):
+            with function.when(spinning ^ 1), function.when(_replace(mailbox, State.ASLEEP, address_of(job))):
                 _system(pool, Pool.POST, mailbox + Mailbox.SEMAPHORE)
                 asked.value += 1
         _join(job, function.index(0))
         # The job is reused by the next run, so withdraw it from workers that never came, and see the rest out.
-        with _each_mailbox(pool) as mailbox, function.when(_read(mailbox).equals(_number(job))):
-            asked.value -= _replace(mailbox, _number(job), State.SPINNING).cast(INT64)
+        with _each_mailbox(pool) as mailbox, function.when(read_word(mailbox).equals(address_of(job))):
+            asked.value -= _replace(mailbox, address_of(job), State.SPINNING).cast(INT64)
         _await(recipes, job, Job.LEFT, asked.value)
     function.finish((job + Job.STATUS).load())
     return function
@@ -191,7 +198,7 @@ def _serve(recipes: Recipes) -> Function:
     pool, mailbox = function.parameters
     spins = Variable(function.index(0))
     with function.forever():
-        state = _read(mailbox)
+        state = read_word(mailbox)
         with function.when(state.equals(State.SPINNING)):
             _idle(recipes, pool, spins)
             with function.when(spins.value > SPINS_BEFORE_SLEEPING):
@@ -201,9 +208,9 @@ def _serve(recipes: Recipes) -> Function:
             spins.value = function.index(0)
         with function.when(state.cast(np.uint64) > State.BUSY), function.when(_replace(mailbox, state, State.BUSY)):
             job = function.pointer(f"inttoptr {state} to ptr", INT64)
-            _join(job, _update(job + Job.JOINED, "add", 1) + 1)
-            _update(mailbox, "xchg", State.SPINNING)
-            _update(job + Job.LEFT, "add", 1)
+            _join(job, update_word(job + Job.JOINED, "add", 1) + 1)
+            update_word(mailbox, "xchg", State.SPINNING)
+            update_word(job + Job.LEFT, "add", 1)
             spins.value = function.index(0)
     function.finish()
     return function

@@ -168,7 +168,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "floor": lambda x: x.intrinsic("floor"),
     "ceiling": lambda x: x.intrinsic("ceil"),
     "truncate": lambda x: x.intrinsic("trunc"),
-    "round_even": lambda x: x.intrinsic("roundeven"),
+    "round_even": lambda x: x.intrinsic("nearbyint"),  # Where that is a call, not every libm has `roundeven`.
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
