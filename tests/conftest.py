@@ -32,3 +32,16 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"a skip is a failure here: {report.longrepr}"
     return report
+
+
+def pytest_addoption(parser):
+    parser.addoption("--whole-table", action="store_true", help="run every operator case on every emulated processor")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "whole_table: takes minutes, so it runs only with --whole-table")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--whole-table"):
+        items[:] = [item for item in items if not item.get_closest_marker("whole_table")]
