@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, TypeAlias
 
 from ulna.graph import Dimension, Shape, Source
+from ulna.graph.types import DType, code_range
 from ulna.lowering.expression import Expression, rebuild, walk
 from ulna.lowering.quantized import Requantization
 from ulna.lowering.views import View
@@ -72,6 +73,14 @@ class Contraction(Primitive):
     window: Window
     zero_point: int = 0
     requantization: Requantization | None = None
+    origin: DType | None = None
+    """The integer type that the input had, if a backend has widened it."""
+
+    @property
+    def largest_input(self) -> int:
+        """A bound on the magnitude of an integer input less its zero point."""
+        lowest, highest = code_range(self.origin or self.input.dtype)
+        return highest - lowest
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ TASK_CYCLES = 600_000
 MOST_TASKS_PER_THREAD = 4
 LONGEST_CHAIN = 6
 CALL_CYCLES = 100
-BAND_SHARE = 0.25
+BAND_SHARE = 0.4
 """The part of the level 2 cache that a band's rows may fill. Weights and the chain's two ends need the rest."""
 NEAR_BYTES_PER_CYCLE, FAR_BYTES_PER_CYCLE = 24, 8
 """Through the level 2 cache, and from beyond it."""
@@ -106,7 +106,10 @@ class Chain:
         first, further = 1, 1
         for _, feed in self._links:
             first, further = (first - 1) * feed.stride + feed.span, further * feed.stride
-            least, growth = least + min(first, further + feed.span - feed.stride) * feed.pitch, growth + further * feed.pitch
+            least, growth = (
+                least + min(first, further + feed.span - feed.stride) * feed.pitch,
+                growth + further * feed.pitch,
+            )
             self._carried_bytes += max(feed.span - feed.stride, 0) * feed.pitch
         self.fits = least <= 2 * BAND_SHARE * cache_bytes or len(members) == 1
         self._tallest_band = max(int(BAND_SHARE * cache_bytes - least) // growth + 1, 1) if growth else self.last.rows

@@ -70,7 +70,7 @@ class Staging:
         valid = Window.valid(window.size, window.strides, window.dilations)
         return [
             Map(padded.region((0, top, left, 0), view.shape), stored),
-            replace(primitive, input=padded, window=valid, zero_point=zero_point - shift),
+            replace(primitive, input=padded, window=valid, zero_point=zero_point - shift, origin=view.dtype),
         ]
 
     def _chained(self, routine: Sequence[Task | Repeat]) -> Routine:

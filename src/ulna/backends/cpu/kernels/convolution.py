@@ -64,12 +64,12 @@ def choose_tile(
     vectors = min(needed, recipes.registers // 8)
     most = min((recipes.registers - dot.spare_registers) // (vectors + extra) - 1, 8)
     if isinstance(width, int):
-        for count in range(most, most * 2 // 3 - 1, -1):
+        for count in range(most, min(most, 4) - 1, -1):
             if width % count == 0:
                 return count, vectors
     most = min(most, 6)  # Each pixel's pointer takes a general register.
     if isinstance(pixels, int):
-        return min(range(most, most * 2 // 3 - 1, -1), key=lambda count: -pixels % count), vectors
+        return min(range(most, min(most, 4) - 1, -1), key=lambda count: -pixels % count), vectors
     return most, vectors
 
 

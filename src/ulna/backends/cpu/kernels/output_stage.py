@@ -9,7 +9,6 @@ import numpy as np
 from ulna.backends.cpu.ir import Index, Value, concatenate
 from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.backends.cpu.kernels.render import Position, Renderer
-from ulna.graph.types import code_range
 from ulna.lowering.expression import rebuild, result, walk
 from ulna.lowering.primitives import Contraction
 from ulna.lowering.views import View
@@ -23,9 +22,8 @@ class OutputStage:
         self.kernel, self.output, self.expression = kernel, primitive.output, primitive.expression
         self.requantizer = None
         if requantization := primitive.requantization:
-            largest_input = max(abs(code - primitive.zero_point) for code in code_range(primitive.input.dtype))
             magnitudes = np.abs(primitive.weights).sum(axis=(1, 2, 3), dtype=np.int64)
-            reach = magnitudes * largest_input + np.abs(primitive.bias.astype(np.int64))
+            reach = magnitudes * primitive.largest_input + np.abs(primitive.bias.astype(np.int64))
             self.requantizer = kernel.recipes.requantizer(requantization, reach)
             if not self.requantizer:
                 steps = requantization.expression(result(np.int32), self.output.shape)
