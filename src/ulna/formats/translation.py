@@ -16,6 +16,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 
 from ulna.errors import ModelError, UnsupportedError
+from ulna.formats.listing import Listing, filling
 from ulna.graph import Element, Source, TensorType, Value, attributed_to
 from ulna.graph.dimensions import UndecidableError, symbol
 from ulna.graph.rewrite import apply_many
@@ -89,6 +90,11 @@ class Translator(ABC, Generic[Key]):
         """The best guess for the output of a `Deferred`. Only a model's description of itself depends on it."""
         return _or_unknown(self.declared_type(key))
 
+    def tensor_name(self, layer: Layer[Key], position: int) -> str | None:
+        """What users call an output of a layer, or None if it is not a tensor of the file."""
+        key, name = layer.outputs[position], layer.source.name
+        return key if isinstance(key, str) else f"{name}:{position}" if position else name
+
     def value(self, key: Key) -> Value:
         if key not in self.values:
             self.values[key] = self.stored(key)
@@ -96,6 +102,27 @@ class Translator(ABC, Generic[Key]):
 
     def translate(self, layers: Sequence[Layer[Key]], wanted: Sequence[Key], *, resumed: bool = False) -> list[Value]:
         """The values of the wanted tensors. A resumed walk must get past its first layer."""
+        with filling(None) as listing:  # The walks that this one starts are of subgraphs.
+            if listing is None:
+                return self._walk(layers, wanted, resumed)
+            return self._listed_walk(layers, wanted, listing)
+
+    def _listed_walk(self, layers: Sequence[Layer[Key]], wanted: Sequence[Key], listing: Listing) -> list[Value]:
+        """An importer may first walk a graph that initializes the model, so the last walk is the one that counts."""
+        listing.layers, listing.tensors = [layer.source for layer in layers], {}
+        tensors = {
+            key: listing.add(name, layer.source, key, self.declared_type(key))
+            for layer in layers
+            for position, key in enumerate(layer.outputs)
+            if key is not None and (name := self.tensor_name(layer, position)) is not None
+        }
+        extra = [key for key, tensor in tensors.items() if tensor.name in listing.wanted]
+        values = self._walk(layers, [*wanted, *extra], False)
+        for key, tensor in tensors.items():
+            tensor.value = self.values.get(key)
+        return values[: len(wanted)]
+
+    def _walk(self, layers: Sequence[Layer[Key]], wanted: Sequence[Key], resumed: bool) -> list[Value]:
         waiting: list[Layer[Key]] = []
         late: set[Key | None] = set()
         stranded: list[Value] = []

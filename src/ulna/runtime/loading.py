@@ -21,7 +21,9 @@ from ulna.formats import Shapes, external
 from ulna.graph import Graph, Symbolic
 from ulna.graph.rewrite import specialize
 from ulna.runtime import stages  # noqa: F401  The cache's entries hold its records.
+from ulna.runtime.intermediates import with_extra_outputs
 from ulna.runtime.model import CompiledModel, Model, describe
+from ulna.runtime.origin import ModelFile, Origin
 
 log = logging.getLogger("ulna")
 
@@ -35,6 +37,7 @@ def load(
     signature: str | None = None,
     target: str = "native",
     float16: bool = False,
+    extra_outputs: Sequence[str] = (),
 ) -> Model:
     """Load a model and compile it. The format is found from the content.
 
@@ -47,31 +50,46 @@ def load(
         signature: Which of the file's signatures to load.
         target: The processor to generate code for, from `ulna targets`. This machine must be able to run it.
         float16: Let float32 layers compute in float16 on cores that have such arithmetic, at a cost in accuracy.
+        extra_outputs: Names of tensors inside the model, to follow its own outputs.
     """
+    options = {name: value for name, value in locals().items() if name != "source"}
     chosen = create_backends(backends, checked_options(threads, target, float16))
     shapes = checked_shapes(shapes or {})
+    extra = _checked_names(extra_outputs)
+    options |= {"backends": [backend.name for backend in chosen], "shapes": shapes, "extra_outputs": extra}
     if isinstance(source, Graph):
-        compiled = compile_model(fix_shapes(source, shapes), chosen)
+        compiled = compile_model(fix_shapes(with_extra_outputs(lambda: source, extra), shapes), chosen)
+        origin = Origin(source, options)
     else:
-        compiled = _compile_file(*read_source(source), chosen, signature, shapes)
+        data, path = read_source(source)
+        compiled = _compile_file(data, path, chosen, signature, extra, shapes)
+        file = path and path.is_file() and ModelFile.of(path, compiled.reads_other_files)
+        origin = Origin(file or bytes(data.obj), options)
     for entry in compiled.pipeline.placement:
         if entry.declined:
             reasons = "; ".join(f"{name}: {reason}" for name, reason in entry.declined)
             log.info("%s %r falls back to %s (%s)", entry.operator, entry.layer, entry.backend, reasons)
     if compiled.original is None:
-        return Model(compiled, chosen)
-    return Model(compiled, chosen, functools.partial(_compile_file, compiled.original.data, None, chosen, signature))
+        return Model(compiled, chosen, origin=origin)
+    resize = functools.partial(_compile_file, compiled.original.data, None, chosen, signature, extra)
+    return Model(compiled, chosen, resize, origin)
 
 
 def _compile_file(
-    data: memoryview, path: Path | None, backends: Sequence[Backend], signature: str | None, shapes: Shapes
+    data: memoryview,
+    path: Path | None,
+    backends: Sequence[Backend],
+    signature: str | None,
+    extra_outputs: Sequence[str],
+    shapes: Shapes,
 ) -> CompiledModel:
     settings = [(backend.name, backend.options, backend.fingerprint()) for backend in backends]
-    key = cache.key(data, repr((settings, shapes, signature)))
+    key = cache.key(data, repr((settings, shapes, signature, extra_outputs)))
     compiled, other_files = cache.fetch(key) or (None, {})
     if not (compiled and external.unchanged(path and path.parent, other_files)):
         with external.recording() as other_files:
-            compiled = compile_model(import_graph(data, path, shapes, signature), backends)
+            compiled = compile_model(import_graph(data, path, shapes, signature, extra_outputs), backends)
+        compiled = replace(compiled, reads_other_files=bool(other_files))
         open_axes = {name: axes for name, axes in formats.open_axes(data, signature).items() if name not in shapes}
         if any(open_axes.values()):
             inputs = tuple(replace(spec, open_axes=open_axes.get(spec.name, ())) for spec in compiled.inputs)
@@ -99,7 +117,15 @@ def read_source(source: Any) -> tuple[memoryview, Path | None]:
         raise ModelError(f"cannot read {os.fspath(source)}: {getattr(error, 'strerror', error)}") from error
 
 
-def import_graph(data: memoryview, path: Path | None, shapes: Shapes, signature: str | None) -> Graph:
+def import_graph(
+    data: memoryview, path: Path | None, shapes: Shapes, signature: str | None, extra_outputs: Sequence[str] = ()
+) -> Graph:
+    read = functools.partial(read_graph, data, path, shapes, signature)
+    return fix_shapes(with_extra_outputs(read, extra_outputs), shapes)
+
+
+def read_graph(data: memoryview, path: Path | None, shapes: Shapes, signature: str | None) -> Graph:
+    """The graph as its importer leaves it."""
     if not isinstance(signature, str | None):
         raise Error(f"signature must be a name, not {signature!r}")
     # The graph's constants share memory with what it was read from. A copy keeps them whole if the file
@@ -107,7 +133,7 @@ def import_graph(data: memoryview, path: Path | None, shapes: Shapes, signature:
     if not isinstance(data.obj, bytes) and not (path and not path.stat().st_mode & 0o222):
         data = memoryview(bytes(data))
     importer = formats.importer(formats.identify(data))
-    return fix_shapes(importer.read(data, shapes=shapes, signature=signature, folder=path and path.parent), shapes)
+    return importer.read(data, shapes=shapes, signature=signature, folder=path and path.parent)
 
 
 def fix_shapes(graph: Graph, shapes: Shapes) -> Graph:
@@ -155,6 +181,13 @@ def _thread_count(threads: int | None) -> int:
     if not isinstance(threads, Integral) or threads < 1:
         raise Error(f"threads must be a positive integer, not {threads!r}")
     return int(threads)
+
+
+def _checked_names(names: Any) -> tuple[str, ...]:
+    listed = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (None,)
+    if not all(isinstance(name, str) for name in listed):
+        raise InputError(f"extra_outputs must be a list of tensors' names, not {names!r}")
+    return tuple(map(str, listed))
 
 
 def checked_shapes(shapes: Any) -> dict[str, tuple[int, ...]]:

@@ -16,6 +16,8 @@ from ulna.errors import Error, InputError
 from ulna.graph import Element, Quantization, TensorType
 from ulna.graph.types import is_float
 from ulna.records import Array, Record
+from ulna.runtime.destinations import check_destinations, deliver
+from ulna.runtime.origin import Origin, unpickle
 from ulna.runtime.pipeline import Pipeline, Placement, Runner
 
 
@@ -60,6 +62,7 @@ class CompiledModel(Record):
     pipeline: Pipeline
     original: Array | None = None
     """The model's file, if an input has open axes."""
+    reads_other_files: bool = False
 
 
 Resize: TypeAlias = Callable[[dict[str, tuple[int, ...]]], CompiledModel]
@@ -77,7 +80,14 @@ class Model:
     """In the file's order, duplicates kept."""
     placement: tuple[Placement, ...]
 
-    def __init__(self, compiled: CompiledModel, backends: Sequence[Backend], resize: Resize | None = None) -> None:
+    def __init__(
+        self,
+        compiled: CompiledModel,
+        backends: Sequence[Backend],
+        resize: Resize | None = None,
+        origin: Origin | None = None,
+    ) -> None:
+        self._origin = origin
         self.inputs, self.outputs = compiled.inputs, compiled.outputs
         self.placement = compiled.pipeline.placement
         self._runner: Runner = compiled.pipeline.start(backends)
@@ -86,8 +96,16 @@ class Model:
         self._initial_state = self._state = list(compiled.initial_state)
         self._state_lock = threading.Lock()
 
-    def run(self, inputs: Mapping[str, ArrayLike] | ArrayLike) -> dict[str, Array]:
-        """Run on arrays by name, or on a bare array if there is one input. The caller owns the results."""
+    def run(
+        self, inputs: Mapping[str, ArrayLike] | ArrayLike, *, out: Mapping[str, Array] | Array | None = None
+    ) -> dict[str, Array]:
+        """Run on arrays by name, or on a bare array if there is one input. The caller owns the results.
+
+        `out` holds arrays by name to write some or all of the outputs into, or a bare array if there is one output.
+        If the run fails, they are as they were.
+        """
+        if out is not None:
+            return self._run_into(inputs, out)
         arrays, runner = self._checked(inputs)
         if not self._initial_state:
             return dict(zip(self._output_names, runner(arrays, _NO_SIZES)))  # noqa: B905
@@ -96,6 +114,17 @@ class Model:
             self._state = results[len(self.outputs) :]
         return dict(zip(self._output_names, results, strict=False))
 
+    def _run_into(self, inputs: Any, out: Any) -> dict[str, Array]:
+        arrays, runner = self._checked(inputs)
+        destinations = check_destinations(out, self._output_names, arrays)
+        if not self._initial_state:
+            return deliver(dict(zip(self._output_names, runner(arrays, _NO_SIZES), strict=True)), destinations)
+        with self._state_lock:
+            results = runner(arrays + self._state, _NO_SIZES)
+            outputs = deliver(dict(zip(self._output_names, results, strict=False)), destinations)
+            self._state = results[len(self.outputs) :]
+        return outputs
+
     def reset(self) -> None:
         """Clear recurrent state, which otherwise lasts between runs."""
         with self._state_lock:
@@ -103,13 +132,18 @@ class Model:
 
     def close(self) -> None:
         """Release the model's code and memory. Runs in progress finish first."""
-        self._runner, self._resized_runner = _closed, None
+        self._runner, self._resized_runner, self._origin = _closed, None, None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickling loads the source again, for the processor there and with fresh state."""
+        origin = origin_of(self)
+        return unpickle, (origin.portable_source(), origin.options)
 
     def __repr__(self) -> str:
         return f"<Model: {', '.join(map(str, self.inputs))} -> {', '.join(map(str, self.outputs))}>"
@@ -146,6 +180,19 @@ class Model:
 
 
 _NO_SIZES: dict[str, int] = {}
+
+
+def origin_of(model: Model) -> Origin:
+    if not isinstance(model, Model):
+        raise Error(f"expected a model from `ulna.load`, not {type(model).__name__}")
+    if model._origin is None:
+        raise Error("the model is closed")
+    return model._origin
+
+
+def named_inputs(model: Model, inputs: Any) -> dict[str, Array]:
+    """What `run` makes of its inputs, or the error that it would raise."""
+    return {spec.name: array for spec, array in zip(model.inputs, model._checked(inputs)[0], strict=True)}
 
 
 def _closed(*_: object) -> list[Array]:

@@ -117,6 +117,9 @@ class NetworkTranslator(Translator[Slot]):
     def declared_type(self, key: Slot) -> TensorType:
         return self.layers[key[0]].outputs[key[1]].as_type()
 
+    def tensor_name(self, layer: Layer[Slot], position: int) -> str | None:
+        return super().tensor_name(layer, position) if layer.outputs[position] in self.connected else None
+
     def bookmark(
         self, layers: Sequence[Layer[Slot]], inputs: Sequence[Slot], outputs: Sequence[Slot]
     ) -> tuple[bytes, Any]:

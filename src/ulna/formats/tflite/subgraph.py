@@ -46,6 +46,10 @@ class SubgraphTranslator(Translator[int]):
         tensor = self.flow.tensor(key)
         return None if tensor.refusal else tensor.type
 
+    def tensor_name(self, layer: Layer[int], position: int) -> str | None:
+        key = layer.outputs[position]
+        return None if key is None or key < 0 else self.flow.tensor(key).name
+
     def bookmark(
         self, layers: Sequence[Layer[int]], inputs: Sequence[int], outputs: Sequence[int]
     ) -> tuple[bytes, Any]:
