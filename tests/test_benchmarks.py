@@ -1,0 +1,18 @@
+"""The comparison runs and reports. Its figures are not judged."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_a_folder_gives_a_table_and_a_chart(tmp_path):
+    (tmp_path / "a<b.tflite").symlink_to(ROOT / "examples/digits.tflite")
+    options = ["--seconds=0", "--backends=reference", "--chart", tmp_path / "chart.svg"]
+    table = subprocess.check_output([sys.executable, ROOT / "benchmarks/compare.py", tmp_path, *options], text=True)
+    assert "| Model, 1 thread(s) | Ulna | LiteRT | Speed-up |" in table
+    assert re.search(r"^\| a<b\.tflite \| [\d.]+ \| [\d.]+ \| [\d.]+x \|$", table, re.MULTILINE)
+    assert "a<b.tflite" in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
