@@ -43,7 +43,9 @@ def module_text(compilation: Compilation, layout: Layout, name: str) -> str:
     head, room = f"[{len(layout.signature)} x i8]", f"[{layout.data_bytes} x i8]"
     return f"""
 source_filename = "{name}"
-@data = internal constant {{{head}, {room}}} {{{head} c"{signature}", {room} zeroinitializer}}, align {ALIGNMENT}
+; `externally_initialized` keeps LLVM from folding the zeros that stand for the data.
+@data = internal externally_initialized constant {{{head}, {room}}}
+  {{{head} c"{signature}", {room} zeroinitializer}}, align {ALIGNMENT}
 @kernels = internal constant {_pointer_words(kernels)}
 @pool = internal constant {_pointer_words(pool)}
 declare i32 @sched_yield()
