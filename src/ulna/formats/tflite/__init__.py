@@ -20,7 +20,11 @@ from ulna.ops.control import Deferred
 def read(data: memoryview, *, shapes: Shapes, signature: str | None, folder: Path | None) -> Graph:
     """Without a signature, the model is the first subgraph, and its inputs and outputs have their tensors' names."""
     file = File(data)
-    entry = _entry(file, signature)
+    return read_entry(file, _entry(file, signature), shapes)
+
+
+def read_entry(file: File, entry: Signature, shapes: Shapes) -> Graph:
+    """The entry need not be one of the file's own: its outputs may be any tensors of the subgraph."""
     flow = Flow(file.subgraph(entry.subgraph))
     tensors = {name: flow.subgraph.tensor(index) for name, index in entry.inputs}
     inputs = {tensor.index: _input(flow, name, tensor, shapes) for name, tensor in tensors.items()}
@@ -31,7 +35,7 @@ def read(data: memoryview, *, shapes: Shapes, signature: str | None, folder: Pat
     except ModelError as error:
         if not shapes:
             raise
-        read(data, shapes={}, signature=signature, folder=folder)  # If this fails too, the file is to blame.
+        read_entry(file, entry, {})  # If this fails too, the file is to blame.
         raise InputError(f"the model does not take the shapes {dict(shapes)}: {error}") from error
     return Graph(list(inputs.values()), outputs, [name for name, _ in entry.outputs], states)
 
