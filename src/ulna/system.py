@@ -80,6 +80,12 @@ def create_semaphore(address: int) -> None:
     _libc().sem_init(ctypes.c_void_p(address), 0, 0)
 
 
+def malloc_copy(data: bytes) -> int:
+    """The address of a copy of data, for foreign code that will `free` it."""
+    malloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("malloc", _libc()))
+    return ctypes.memmove(malloc(len(data)), data, len(data))
+
+
 @functools.cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)

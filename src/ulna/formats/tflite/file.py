@@ -207,6 +207,7 @@ class Subgraph:
     def __init__(self, file: File, index: int, table: Any) -> None:
         self.file, self.index, self._table = file, index, table
         self._tensors: dict[int, StoredTensor] = {}
+        self.tensor_count: int = table.TensorsLength()
         self.inputs: list[int] = _vector(table, "Inputs")
         self.outputs: list[int] = _vector(table, "Outputs")
         self._require_tensors([*self.inputs, *self.outputs])
@@ -222,7 +223,7 @@ class Subgraph:
 
     def _require_tensors(self, indices: list[int]) -> None:
         for index in indices:
-            require(0 <= index < self._table.TensorsLength(), f"there is no tensor {index}")
+            require(0 <= index < self.tensor_count, f"there is no tensor {index}")
 
     def tensor(self, index: int) -> StoredTensor:
         if index not in self._tensors:
@@ -248,10 +249,11 @@ class File:
         with reading():
             self._model = tflite.Model.GetRootAs(data)
             require(self._model.Version() == 3, f"the .tflite schema version is {self._model.Version()}, not 3")
+            self.subgraph_count: int = self._model.SubgraphsLength()
 
     def subgraph(self, index: int) -> Subgraph:
         with reading():
-            require(0 <= index < self._model.SubgraphsLength(), f"there is no subgraph {index}")
+            require(0 <= index < self.subgraph_count, f"there is no subgraph {index}")
             return Subgraph(self, index, self._model.Subgraphs(index))
 
     def signatures(self) -> dict[str, Signature]:
