@@ -5,14 +5,36 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ulna.graph import Graph
+from ulna.passes.drop_identities import drop_identities
 from ulna.passes.fold_activations import fold_activations
+from ulna.passes.fold_affine import fold_affine
 from ulna.passes.fold_constants import fold_constants
 from ulna.passes.fold_pads import fold_pads
+from ulna.passes.integer_layers import integer_layers
+from ulna.passes.merge_clamps import merge_clamps
+from ulna.passes.merge_duplicates import merge_duplicates
 from ulna.passes.merge_reshapes import merge_reshapes
 from ulna.passes.merge_tables import merge_tables
+from ulna.passes.recognize_activations import recognize_activations
+from ulna.passes.recognize_normalizations import recognize_normalizations
+from ulna.passes.sink_reshapes import sink_reshapes
+from ulna.passes.sink_transposes import sink_transposes
 
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
+    # Take away what stands between the operators that later passes look for.
+    drop_identities,
+    sink_transposes,
+    merge_reshapes,
+    merge_duplicates,
+    merge_clamps,
+    # Weights must still be codes here, so constants are folded only afterwards.
+    integer_layers,
     fold_constants,
+    # Patterns are found before their constants are merged into their neighbours.
+    recognize_normalizations,
+    recognize_activations,
+    sink_reshapes,
+    fold_affine,
     merge_reshapes,
     fold_pads,
     fold_activations,

@@ -1,26 +1,29 @@
-"""Collapse a run of reshapes into one, or into none."""
+"""Collapse a run of reshapes into one, or into none. A transpose that moves only axes of extent 1 is a reshape."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from ulna.graph import Graph, Node, Value, attributed_to
 from ulna.graph.rewrite import apply, rewrite
-from ulna.ops.movement import Reshape
+from ulna.ops.movement import Reshape, Transpose
+from ulna.passes.matching import Uses, contains, has_one_scale
 
 
 def merge_reshapes(graph: Graph) -> Graph:
-    return rewrite(graph, _merge)
+    return rewrite(graph, _merge) if contains(graph, Reshape, Transpose) else graph
 
 
-def _merge(node: Node, _: Mapping[Value, int]) -> Value | None:
-    if not isinstance(node.operator, Reshape):
+def _merge(node: Node, _: Uses) -> Value | None:
+    if not _is_reshape(node):
         return None
-    (x,) = node.operands
-    if x.shape == node.output.shape:
-        return x
-    if not (x.producer and isinstance(x.operator, Reshape)):
-        return None
-    (origin,) = x.producer.operands
-    with attributed_to(*x.producer.sources, *node.sources):
-        return origin if origin.shape == node.output.shape else apply(node.operator, origin)
+    (x,), shape, sources = node.operands, node.output.shape, node.sources
+    if x.shape != shape and x.producer and isinstance(x.operator, Reshape):
+        x, sources = x.producer.operands[0], (*x.producer.sources, *sources)
+    with attributed_to(*sources):
+        return x if x.shape == shape else apply(Reshape(shape), x)
+
+
+def _is_reshape(node: Node) -> bool:
+    if isinstance(node.operator, Transpose) and has_one_scale(node):
+        moved = [axis for axis in node.operator.order if node.operands[0].shape[axis] != 1]
+        return moved == sorted(moved)
+    return isinstance(node.operator, Reshape)

@@ -1,0 +1,58 @@
+"""Where a rewrite may change how floats round.
+
+Reordering float arithmetic moves a result by a few units in the last place. That is harmless until something
+takes a step at a threshold: 49 * (1 / 49) has another floor than 49 / 49, and another code once it is quantized.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ulna.graph import Graph, Node, Value
+from ulna.graph.rewrite import Rule, rewrite
+from ulna.graph.types import is_float
+from ulna.ops.dynamic_range import DynamicQuantize
+from ulna.ops.elementwise import Arithmetic, Binary, Convert
+from ulna.ops.linear import SumOfProducts
+from ulna.ops.ordering import ArgExtreme, TopK
+from ulna.ops.unary import Function, Unary
+from ulna.passes.matching import Uses
+
+_STEPS = (
+    *(Function.FLOOR, Function.CEIL, Function.ROUND, Function.SIGN),
+    *(Arithmetic.FLOOR_DIVIDE, Arithmetic.MODULO, Arithmetic.REMAINDER),
+)
+
+
+def rewrite_inexactly(graph: Graph, rule: Rule) -> Graph:
+    """`rewrite`, with the rule shown only those nodes that give one float32 tensor whose last bits do not matter."""
+    exact, originals = _exact_values(graph), iter(graph.nodes)
+
+    def guarded(node: Node, uses: Uses) -> Value | Sequence[Value] | None:
+        output, *others = next(originals).outputs
+        return None if others or output.dtype != np.float32 or output in exact else rule(node, uses)
+
+    return rewrite(graph, guarded)
+
+
+def _exact_values(graph: Graph) -> set[Value]:
+    """What leads to a step, as far back as a sum of products, whose order of summation is open anyway."""
+    exact: set[Value] = set()
+    for node in reversed(graph.nodes):
+        inherits = not exact.isdisjoint(node.outputs) and not isinstance(node.operator, SumOfProducts)
+        if inherits or _takes_steps(node):
+            exact.update(value for value in node.operands if is_float(value.dtype))
+    return exact
+
+
+def _takes_steps(node: Node) -> bool:
+    match node.operator:
+        case Convert(ties_to_even=True) | DynamicQuantize():  # ONNX promises no more than the nearest codes.
+            return False
+        case ArgExtreme() | TopK():  # They compare results with each other, not with a threshold.
+            return False
+        case Unary(function=function) | Binary(function=function) if function in _STEPS:
+            return True
+    return not any(is_float(value.dtype) for value in node.outputs)
