@@ -1,66 +1,78 @@
-"""Kernels cross-compiled for another instruction set, run under emulation."""
+"""The operator table, exported for other processors and run under emulation, against LiteRT's reference kernels.
 
-import shutil
-import subprocess
-
-import numpy as np
-import pytest
-
-from cases import Case, activation
-from cases.linear import convolution
-from tflite_files import litert
-from ulna.backends.cpu import ir, llvm, walker
-from ulna.backends.cpu.compiler import Compilation
-from ulna.backends.cpu.job import Job
-from ulna.backends.cpu.plan import kernel_name
-from ulna.backends.cpu.schedule import make_schedule
-from ulna.backends.cpu.targets import Target
-from ulna.runtime.loading import import_graph
-
-TOOLS = ("aarch64-linux-gnu-gcc", "qemu-aarch64")
-HOST = """
-#include <stdint.h>
-#include <stdio.h>
-int ulna_run(int64_t *), ulna_fill(), ulna_move(), {declared};
-static void *kernels[] = {{ulna_fill, ulna_move, {kernels}}};
-static int64_t table[] = {{{table}}}, job[{words}];
-static unsigned char constants[] = {{{constants}}}, arena[{arena}], scratch[{scratch}], x[{x}], y[{y}];
-int main(void) {{
-    void *bases[] = {{arena, constants, scratch, x, y}};
-    job[{TABLE}] = (int64_t)table, job[{KERNELS}] = (int64_t)kernels, job[{BASES}] = (int64_t)bases, job[{THREADS}] = 1;
-    return !fread(x, sizeof x, 1, stdin) || ulna_run(job) || !fwrite(y, sizeof y, 1, stdout);
-}}
+A sample runs by default, and all of it with `--whole-table`.
 """
 
+import re
 
-@pytest.mark.skipif(not all(map(shutil.which, TOOLS)), reason=f"needs {' and '.join(TOOLS)}")
-@pytest.mark.parametrize("dtype", ["int8", "uint8"])
-def test_convolution_with_sdot(dtype, tmp_path):
-    case = Case(dtype, [convolution(dtype, activation(dtype, (2, 11, 13, 7), offset=37), 21, (3, 3), (2, 1))])
-    (x,), (want,) = case.feed().values(), litert(case.model())(case.feed()).values()
-    target = Target("aarch64-linux-gnu", "generic", frozenset({"neon", "dotprod"}))
-    compilation = Compilation(import_graph(memoryview(case.model()), None, {}, None), target)
-    text = ir.module(compilation.kernels | walker.runtime_functions(compilation.recipes))
-    assert "sdot" in llvm.assembly(text, *target.machine)
+import pytest
+from c_programs import Machine, Subject
+from cases import Case, activation, all_cases
+from cases.linear import convolution
+from tflite_files import litert
 
-    plan = compilation.plan_without_code()
-    schedule = make_schedule(plan, {}, 1, 256 << 10)
-    names = [kernel_name(number) for number in range(plan.kernel_count)]
-    source = HOST.format(
-        declared=", ".join(f"{name}()" for name in names),
-        kernels=", ".join(names),
-        table=", ".join(map(str, schedule.table)),
-        constants=", ".join(map(str, plan.constants)),
-        words=Job.WORDS,
-        arena=schedule.arena_bytes,
-        scratch=schedule.scratch_bytes,
-        x=x.nbytes,
-        y=want.nbytes,
-        **Job.__members__,
-    )
-    (tmp_path / "host.c").write_text(source)
-    (tmp_path / "model.o").write_bytes(llvm.compile_object(text, *target.machine))
-    subprocess.run([TOOLS[0], "-static", "host.c", "model.o", "-o", "host"], cwd=tmp_path, check=True)
-    command = [TOOLS[1], "-cpu", "cortex-a76", "./host"]
-    done = subprocess.run(command, cwd=tmp_path, input=x.tobytes(), capture_output=True, check=True)
-    np.testing.assert_array_equal(np.frombuffer(done.stdout, want.dtype).reshape(want.shape), want)
+import ulna
+
+TARGETS = ("cortex-a53", "cortex-a76", "neoverse-v1", "cortex-a7", "x86-64-v2")
+PARTS = 4
+SAMPLED_CASES = 6
+LIBRARY_FUNCTIONS = re.compile(r"getauxval|sched_yield|mem(cpy|set|move)|(floor|ceil|trunc|nearbyint|fmod|fma)f?")
+CANNOT_BE_EXPORTED = re.compile(r".*\((it is translated at run time|its branches|the size of its result).*")
+
+
+def check(cases, target, folder):
+    """Links the cases into one program. The second run shows whether state is carried, and nothing else is."""
+    machine, subjects, expected = Machine(target), {}, []
+    for number, case in enumerate(cases):
+        data, feed = case.model(), case.feed()
+        try:
+            ulna.export(data, folder, target=target, name=f"case{number}", threads=2)
+        except ulna.UnsupportedError as error:
+            assert all(map(CANNOT_BE_EXPORTED.fullmatch, str(error).splitlines()[1:])), f"{case.name}: {error}"
+            continue
+        oracle = litert(data)
+        expected.append([oracle(feed), oracle(feed)])
+        subjects[f"case{number}"] = case, Subject(f"case{number}", [feed, feed], expected[-1][0])
+    assert len(subjects) > len(cases) // 2
+
+    needed = machine.tool(folder, "nm", "--undefined-only", "--format=just-symbols", *(f"{n}.o" for n in subjects))
+    assert {name for name in needed.split() if not LIBRARY_FUNCTIONS.fullmatch(name)} <= {"_GLOBAL_OFFSET_TABLE_"}
+    outcomes = machine.perform(folder, [subject for _, subject in subjects.values()], "i12")
+    failures = []
+    for (case, _), steps, wanted in zip(subjects.values(), outcomes, expected, strict=True):
+        try:
+            assert [status for status, _ in steps] == [0, 0, 0]
+            for (_, outputs), want in zip(steps[1:], wanted, strict=True):
+                case.assert_matches(outputs, want)
+        except AssertionError as error:
+            failures.append(f"{case.name}: {error}")
+    assert not failures, "\n".join(failures)
+
+
+def native_cases():
+    return [case for case in all_cases() if not case.falls_back]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_sample_of_the_table(target, tmp_path):
+    cases = native_cases()
+    check(cases[TARGETS.index(target) :: len(cases) // SAMPLED_CASES], target, tmp_path)
+
+
+@pytest.mark.whole_table
+@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_whole_table(target, part, tmp_path):
+    check(native_cases()[part::PARTS], target, tmp_path)
+
+
+@pytest.mark.parametrize(("target", "instructions"), [("cortex-a53", set()), ("cortex-a76", {"sdot"})])
+def test_convolutions_use_the_dot_product_that_the_core_has(target, instructions, tmp_path):
+    cases = [
+        Case(dtype, [convolution(dtype, activation(dtype, (2, 11, 13, 7), offset=37), 21, (3, 3), (2, 1))])
+        for dtype in ("int8", "uint8")
+    ]
+    check(cases, target, tmp_path)
+    for name in ("case0.o", "case1.o"):
+        listing = Machine(target).tool(tmp_path, "objdump", "--disassemble", name)
+        assert set(re.findall(r"\b(sdot|smmla)\b", listing)) == instructions
