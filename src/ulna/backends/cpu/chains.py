@@ -22,6 +22,8 @@ BAND_SHARE = 0.4
 """The part of the level 2 cache that a band's rows may fill. Weights and the chain's two ends need the rest."""
 NEAR_BYTES_PER_CYCLE, FAR_BYTES_PER_CYCLE = 24, 8
 """Through the level 2 cache, and from beyond it."""
+SHARED_BYTES_PER_CYCLE = 1.5
+"""Where threads share a tensor by channels, so that they keep taking cache lines from each other."""
 
 
 class Layout(NamedTuple):
@@ -44,6 +46,7 @@ class Instance:
     def __init__(self, step: Step, evaluate: Callable[[Dimension], int], sizes: Sizes) -> None:
         self.step, self.evaluate, self._sizes = step, evaluate, sizes
         self.images, self.rows, self.cycles = evaluate(step.images), evaluate(step.rows), evaluate(step.cycles)
+        self.output_bytes = evaluate(step.output_bytes)
         self.buffers = [argument.buffer for argument in step.arguments if isinstance(argument, Address)]
         self.feed = Layout(*map(evaluate, step.feed.stored_fields().values())) if step.feed else None
         self.fed: Layout | None = None
@@ -146,18 +149,19 @@ class Chain:
         yield serial, [whole]
         if threads == 1 or serial < PHASE_CYCLES:
             return
+        grain = last.step.grain if last.rows >= 16 * last.step.grain else 1
         rounds = min(max(int(serial / threads / TASK_CYCLES), 1), MOST_TASKS_PER_THREAD)
         for count in sorted({threads * rounds, threads}, reverse=True):
             ways = [
                 [whole._replace(images=part) for part in _split(last.images, count, 1)],
-                [whole._replace(rows=part) for part in _split(last.rows, count, last.step.grain)],
+                [whole._replace(rows=part) for part in _split(last.rows, count, grain)],
                 [whole._replace(panels=part) for part in _split(last.step.panels, count, 1)],
             ]
             for shares in ways:
                 if len(shares) > 1:
                     # Finer tasks are worth a little work done twice.
                     turns = 0.98 * len(shares) / threads if len(shares) > threads else 1
-                    yield max(self._cost(shares[1]), self._cost(shares[-1])) * turns + PHASE_CYCLES, shares
+                    yield max(map(self._cost, {shares[0], shares[1], shares[-1]})) * turns + PHASE_CYCLES, shares
 
     def _cost(self, share: Share) -> float:
         """In cycles. Rows at a share's edge are computed by its neighbour too, and each share reads its weights."""
@@ -174,10 +178,15 @@ class Chain:
         if weight_bytes > self.cache_bytes / 2:
             each_band += weight_bytes / FAR_BYTES_PER_CYCLE / 4  # Mostly hidden behind the arithmetic.
         cycles += each_band * -(-len(share.rows) // self._band_height(len(share.rows)))
-        if last.fed:  # The chain ends where it could go on, so its output is written and read back.
-            written = last.fed.pitch * len(share.rows) * part
-            if written > BAND_SHARE * self.cache_bytes or len(share.rows) * part < last.rows:
-                cycles += written / FAR_BYTES_PER_CYCLE
+        written = last.output_bytes * part * len(share.rows) / last.rows
+        if last.fed and written > BAND_SHARE * self.cache_bytes:  # It could have stayed in a band.
+            cycles += written / FAR_BYTES_PER_CYCLE
+        first = self.instances[0].feed
+        if first and len(share.rows) < last.rows:  # A neighbour wrote the rows at the edge.
+            cycles += max(first.span - first.stride, 0) * first.pitch / 2 / SHARED_BYTES_PER_CYCLE
+        if part < 1:
+            read = first.pitch * len(rows) * first.stride if first else 0
+            cycles += (read * (1 - part) + written) / SHARED_BYTES_PER_CYCLE
         return cycles * len(share.images) + weight_bytes / NEAR_BYTES_PER_CYCLE / 2
 
 

@@ -30,7 +30,7 @@ from ulna.backends.cpu.recipes import recipes_for
 from ulna.backends.cpu.staging import Border, Staging
 from ulna.backends.cpu.targets import Target
 from ulna.graph import Dimension, Graph
-from ulna.graph.dimensions import symbol
+from ulna.graph.dimensions import product, symbol
 from ulna.lowering.expression import Expression, rebuild, size
 from ulna.lowering.lower import lower
 from ulna.lowering.matrix_product import MatrixProduct
@@ -106,6 +106,7 @@ class Compilation:
             extent.panels,
             extent.cycles,
             extent.weight_bytes,
+            product(primitive.output.shape) * primitive.output.dtype.itemsize,
             self._feed(primitive, border) if border and isinstance(primitive, Contraction) else None,
             task.sources or (fed.sources if fed else ()),
             extent.description,

@@ -67,11 +67,13 @@ class Step(Record):
     images: Dimension
     rows: Dimension
     grain: int
-    """Ranges of rows start at multiples of this, unless the step feeds another."""
+    """A range of rows wastes no work if it is a multiple of this."""
     panels: int
     cycles: Dimension
     """A rough cost of one image, zero if there is nothing to compute."""
     weight_bytes: int
+    output_bytes: Dimension
+    """Of one image."""
     feed: Feed | None
     sources: tuple[Source, ...]
     description: str

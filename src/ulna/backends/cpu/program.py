@@ -81,18 +81,14 @@ class Context:
         words[[Job.TABLE, Job.KERNELS, Job.CLAIMS]] = schedule.table.ctypes.data, self.kernels.ctypes.data, claims
         words[[Job.BASES, Job.BASE_COUNT, Job.SCRATCH_BYTES]] = bases, len(self.bases), schedule.scratch_bytes
         words[[Job.THREADS, Job.POOL]] = schedule.threads, threads.workers().address
-        copies = [
+        self.tensors = [
             block.view(dtype).reshape(shape) if size <= COPIED_BYTES else None
             for block, size, (shape, dtype) in zip(blocks[5:], tensor_bytes, sized.tensors, strict=True)
         ]
-        self.inputs = list(enumerate(copies[:first_output], FIRST_INPUT))
-        self.outputs = copies[first_output:]
-        self.large_outputs = [
-            (position - first_output, FIRST_INPUT + position, *sized.tensors[position])
-            for position in range(first_output, len(copies))
-            if copies[position] is None
-        ]
         self.helpers = schedule.threads - 1
+        small = [copy for copy in self.tensors if copy is not None]
+        self.is_plain = len(small) == len(self.tensors) and not self.helpers
+        self.copies, self.results = small[:first_output], small[first_output:]
         self.sized = sized
 
 
@@ -119,25 +115,35 @@ class CpuProgram(Program):
             context = Context(self.plan, self._kernels)
         if sizes or not context.sized:
             self._prepare(context, sizes)
-        held = []
-        for (base, copy), array in zip(context.inputs, inputs):  # noqa: B905
-            if copy is None:
-                held.append(array := np.ascontiguousarray(array))
-                context.bases[base] = array.ctypes.data
-            else:
+        if context.is_plain:
+            for copy, array in zip(context.copies, inputs):  # noqa: B905
                 copy[...] = array
-        large = {}
-        for position, base, shape, dtype in context.large_outputs:
-            large[position] = array = np.empty(shape, dtype)
-            context.bases[base] = array.ctypes.data
-        if context.helpers > self._workers.count:
-            self._workers.hire(context.helpers)
-        status = self._call(context.address)
-        outputs = [large[position] if copy is None else copy.copy() for position, copy in enumerate(context.outputs)]
+            status = self._call(context.address)
+            outputs = list(map(np.ndarray.copy, context.results))
+        else:
+            status, outputs = self._run_in_place(context, inputs)
         self._idle.append(context)
         if status:
             raise InputError(self.plan.problems[status - 1])
         return outputs
+
+    def _run_in_place(self, context: Context, inputs: Sequence[Array]) -> tuple[int, list[Array]]:
+        """With large inputs and outputs where they are, and with the workers."""
+        assert context.sized
+        arrays = [*inputs, *(np.empty(*tensor) for tensor in context.sized.tensors[len(inputs) :])]
+        for position, copy in enumerate(context.tensors):
+            if copy is None:
+                arrays[position] = np.ascontiguousarray(arrays[position])
+                context.bases[FIRST_INPUT + position] = arrays[position].ctypes.data
+            elif position < len(inputs):
+                copy[...] = arrays[position]
+        if context.helpers > self._workers.count:
+            self._workers.hire(context.helpers)
+        status = self._call(context.address)
+        for position in range(len(inputs), len(arrays)):
+            if (copy := context.tensors[position]) is not None:
+                arrays[position][...] = copy
+        return status, arrays[len(inputs) :]
 
     def trace(self, inputs: Sequence[Array], sizes: Sizes) -> list[TimedCall]:
         """Run, and time every call inside the native program. No other thread may be running this program."""
