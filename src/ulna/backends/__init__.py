@@ -13,6 +13,8 @@ from ulna.graph import Graph, Node
 from ulna.graph.dimensions import Sizes
 from ulna.records import Array, Record
 
+TUNING_LEVELS = ("off", "rapid", "normal", "exhaustive")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -23,6 +25,12 @@ class Options:
     """The name of the processor to generate code for."""
     float16: bool = False
     """Whether float32 layers may compute in float16, where the device has such arithmetic."""
+    device: int | str | None = None
+    """Which device to use, for a backend that has several: its number, or a part of its name."""
+    tuning: str = "off"
+    """How long to search for the fastest form of each kernel: one of `TUNING_LEVELS`."""
+    tuning_file: str | None = None
+    """Where the results of such searches are kept."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,8 @@ class Program(ABC):
 
 class Backend(ABC):
     name: ClassVar[str]
+    has_own_memory: ClassVar[bool] = False
+    """Whether tensors are copied at the borders of its partitions. It is then spared those too small to pay."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -78,6 +88,7 @@ class Backend(ABC):
 
 _BUILT_IN = {
     "cpu": ("ulna.backends.cpu", "CpuBackend"),
+    "opencl": ("ulna.backends.opencl", "OpenclBackend"),
     "reference": ("ulna.backends.reference", "ReferenceBackend"),
 }
 

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import click
 
 import ulna
+from ulna.backends import TUNING_LEVELS
 from ulna.cli.terminal import waiting
 
 Command: TypeAlias = Callable[..., Any]
@@ -84,9 +85,16 @@ COMPILE_OPTIONS = [
         ["--float16"], is_flag=True, default=None, help="Compute float32 layers in float16 on cores that can."
     ),
 ]
+DEVICE_OPTIONS = [
+    click.Option(["--device"], metavar="N|NAME", help="The OpenCL device; see `ulna devices`.  [default: the first]"),
+    click.Option(
+        ["--tuning"], type=click.Choice(TUNING_LEVELS), help="Time forms of each new OpenCL kernel.  [default: off]"
+    ),
+    click.Option(["--tuning-file"], metavar="FILE", help="Where the tuner's results are kept.  [default: the cache]"),
+]
 
 import_options = option_group("settings", IMPORT_OPTIONS)
-load_options = option_group("settings", [*COMPILE_OPTIONS, *IMPORT_OPTIONS])
+load_options = option_group("settings", [*COMPILE_OPTIONS, *DEVICE_OPTIONS, *IMPORT_OPTIONS])
 
 
 def load(path: Path, settings: Mapping[str, Any]) -> ulna.Model:

@@ -15,7 +15,7 @@ import numpy as np
 
 from ulna import backends as backend_registry
 from ulna import cache, formats, system
-from ulna.backends import Backend, Options
+from ulna.backends import TUNING_LEVELS, Backend, Options
 from ulna.errors import Error, InputError, ModelError
 from ulna.formats import Shapes, external
 from ulna.graph import Graph, Symbolic
@@ -37,6 +37,9 @@ def load(
     signature: str | None = None,
     target: str = "native",
     float16: bool = False,
+    device: int | str | None = None,
+    tuning: str = "off",
+    tuning_file: str | os.PathLike[str] | None = None,
     extra_outputs: Sequence[str] = (),
 ) -> Model:
     """Load a model and compile it. The format is found from the content.
@@ -50,13 +53,18 @@ def load(
         signature: Which of the file's signatures to load.
         target: The processor to generate code for, from `ulna targets`. This machine must be able to run it.
         float16: Let float32 layers compute in float16 on cores that have such arithmetic, at a cost in accuracy.
+        device: For `opencl`, a number from `ulna devices` or a part of a name there. By default the first GPU.
+        tuning: For `opencl`, how long to time forms of each new kernel: "off", "rapid", "normal" or "exhaustive".
+        tuning_file: Where the tuner's results are read and saved. By default in the cache's folder.
         extra_outputs: Names of tensors inside the model, to follow its own outputs.
     """
     options = {name: value for name, value in locals().items() if name != "source"}
-    chosen = create_backends(backends, checked_options(threads, target, float16))
+    settings = _with_device_options(checked_options(threads, target, float16), device, tuning, tuning_file)
+    chosen = create_backends(backends, settings)
     shapes = checked_shapes(shapes or {})
     extra = _checked_names(extra_outputs)
     options |= {"backends": [backend.name for backend in chosen], "shapes": shapes, "extra_outputs": extra}
+    options["tuning_file"] = settings.tuning_file
     if isinstance(source, Graph):
         compiled = compile_model(fix_shapes(with_extra_outputs(lambda: source, extra), shapes), chosen)
         origin = Origin(source, options)
@@ -173,6 +181,17 @@ def checked_options(threads: int | None, target: str, float16: bool) -> Options:
     if not isinstance(float16, bool):
         raise Error(f"float16 must be True or False, not {float16!r}")
     return Options(_thread_count(threads), target, float16)
+
+
+def _with_device_options(options: Options, device: Any, tuning: Any, tuning_file: Any) -> Options:
+    if not isinstance(device, int | str | None) or isinstance(device, bool):
+        raise Error(f"device must be a number from `ulna devices` or a part of a name, not {device!r}")
+    if not isinstance(tuning, str) or tuning not in TUNING_LEVELS:
+        raise Error(f"tuning must be one of {', '.join(TUNING_LEVELS)}, not {tuning!r}")
+    if not isinstance(tuning_file, str | os.PathLike | None):
+        raise Error(f"tuning_file must be a path, not {tuning_file!r}")
+    path = None if tuning_file is None else os.path.abspath(tuning_file)
+    return replace(options, device=device, tuning=tuning, tuning_file=path)
 
 
 def _thread_count(threads: int | None) -> int:

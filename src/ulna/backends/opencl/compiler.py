@@ -1,0 +1,140 @@
+"""From a graph to a plan: lower, fuse, place the buffers, and write a kernel for each primitive."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ulna.backends.opencl.devices import Device
+from ulna.backends.opencl.kernels import library
+from ulna.backends.opencl.kernels.contraction import emit_convolution, emit_depthwise, emit_matrix_product
+from ulna.backends.opencl.kernels.elementwise import emit_map, emit_reduce, with_fewest_axes
+from ulna.backends.opencl.kernels.kernel import Kernel
+from ulna.backends.opencl.layout import Layout
+from ulna.backends.opencl.plan import DevicePlan, Launch, LaunchLoop
+from ulna.backends.opencl.tiling import Tiling, describe
+from ulna.errors import UnsupportedError
+from ulna.graph import Graph
+from ulna.graph.dimensions import bounds
+from ulna.lowering.context import decline_unless
+from ulna.lowering.expression import Expression, walk
+from ulna.lowering.fusion import fuse
+from ulna.lowering.lower import lower
+from ulna.lowering.matrix_product import MatrixProduct
+from ulna.lowering.primitives import (
+    Contraction,
+    Convolution,
+    Depthwise,
+    Map,
+    Primitive,
+    Reduce,
+    Repeat,
+    Routine,
+    Task,
+    tasks,
+)
+from ulna.lowering.views import Role
+
+LARGEST_INDEX = 2**31 - 1
+"""Kernels compute positions in `int`."""
+
+_EMITTERS: dict[type, Callable[..., None]] = {
+    Map: emit_map,
+    Reduce: emit_reduce,
+    Convolution: emit_convolution,
+    Depthwise: emit_depthwise,
+    MatrixProduct: emit_matrix_product,
+}
+
+
+def require_supported(routine: Routine, device: Device) -> None:
+    """Raises `UnsupportedError` with the reason why the device cannot run these primitives."""
+    for primitive in (task.primitive for task in tasks(routine)):
+        decline_unless(type(primitive) in _EMITTERS, f"there is no kernel for {type(primitive).__name__}")
+        decline_unless(
+            device.float64 or np.float64 not in _types(primitive), "it needs float64, which the device lacks"
+        )
+        for buffer in (view.buffer for view in (primitive.output, *primitive.reads())):
+            least_bytes = bounds(buffer.size)[0] * buffer.dtype.itemsize
+            decline_unless(least_bytes <= _largest_block(device), "a tensor is larger than a buffer of the device")
+        if isinstance(primitive, Contraction):
+            padded = (
+                sum(pair) + n for pair, n in zip(primitive.window.padding, primitive.input.shape[1:3], strict=True)
+            )
+            reach = max(*primitive.window.strides, *(bounds(extent)[0] for extent in padded))
+            decline_unless(reach < LARGEST_INDEX // 32, "the window moves too far for 32-bit positions")
+
+
+def compile_graph(graph: Graph, device: Device, choose: Callable[[Primitive], Tiling]) -> DevicePlan:
+    for value in (*graph.inputs, *graph.outputs):
+        value.type.static_shape  # noqa: B018  Raises UndecidableError before any work is done.
+    routine = fuse(lower(graph))
+    require_supported(routine, device)
+    compilation = Compilation(routine, device)
+    plan = compilation.plan(compilation.launches(routine, choose))
+    places = {
+        (buffer.role, buffer.position): place for buffer, place in compilation.layout.places.items() if buffer.size
+    }
+    return replace(
+        plan,
+        inputs=tuple(places.get((Role.INPUT, position)) for position in range(len(graph.inputs))),
+        outputs=tuple((value.type, places.get((Role.OUTPUT, n))) for n, value in enumerate(graph.outputs)),
+    )
+
+
+class Compilation:
+    """The kernels of one OpenCL program. Those with equal text are one."""
+
+    def __init__(self, routine: Routine, device: Device) -> None:
+        self.device, self.layout = device, Layout(routine)
+        self._names: dict[str, str] = {}
+        self._problems: list[str] = []
+
+    def launches(
+        self, routine: Sequence[Task | Repeat], choose: Callable[[Primitive], Tiling]
+    ) -> tuple[Launch | LaunchLoop, ...]:
+        launches: list[Launch | LaunchLoop] = []
+        for item in routine:
+            if isinstance(item, Repeat):
+                launches.append(LaunchLoop(item.index, int(item.count), self.launches(item.body, choose)))
+            else:
+                primitive = with_fewest_axes(item.primitive) if isinstance(item.primitive, Map) else item.primitive
+                launches.append(self.launch(Task(primitive, item.sources), choose(primitive)))
+        return tuple(launches)
+
+    def launch(self, task: Task, tiling: Tiling) -> Launch:
+        def number_problem(message: str) -> int:
+            layers = ", ".join(map(str, task.sources))
+            self._problems.append(f"{layers}: {message}" if layers else message)
+            return len(self._problems) - 1
+
+        primitive, kernel = task.primitive, Kernel(self.device, self.layout, number_problem)
+        _EMITTERS[type(primitive)](kernel, primitive, tiling)
+        name = self._names.setdefault(kernel.text(), f"{type(primitive).__name__.lower()}{len(self._names)}")
+        arguments = tuple(kernel.arguments.values())
+        return Launch(name, arguments, kernel.items, kernel.team or tiling.group, task.sources, describe(primitive))
+
+    def plan(self, launches: Sequence[Launch | LaunchLoop]) -> DevicePlan:
+        """With no inputs and outputs."""
+        kernels = "\n".join(f"kernel void {name}{text}" for text, name in self._names.items())
+        blocks = self.layout.blocks()
+        if (size := max((block.size for block in blocks), default=0)) > _largest_block(self.device):
+            raise UnsupportedError(f"the model needs a buffer of {size} bytes, more than {self.device.name} allows")
+        source = library.prelude(kernels, self.device) + kernels
+        return DevicePlan(source, blocks, (), (), tuple(launches), self.layout.status, tuple(self._problems))
+
+
+def _largest_block(device: Device) -> int:
+    return min(device.largest_buffer_bytes, LARGEST_INDEX)
+
+
+def _types(primitive: Primitive) -> Iterator[np.dtype[np.generic]]:
+    """Those that its kernel computes in. The ratio of a "round_product" reaches the device as integers."""
+    for _, member in primitive.members():
+        yield member.dtype
+        for node in walk(member) if isinstance(member, Expression) else ():
+            yield from (
+                argument.dtype for argument in node.arguments[: 1 if node.function == "round_product" else None]
+            )

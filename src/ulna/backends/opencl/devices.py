@@ -1,0 +1,93 @@
+"""The OpenCL devices of this machine, and what each can do."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from ulna.errors import Error, UnsupportedError
+
+if TYPE_CHECKING:
+    import pyopencl
+
+
+class NoDeviceError(UnsupportedError):
+    """Its message says what to install."""
+
+
+@dataclass(frozen=True)
+class Device:
+    """Its `repr` is part of the cache's key."""
+
+    name: str
+    kind: str
+    """One of "GPU", "CPU" and "accelerator"."""
+    platform: str
+    driver: str
+    compute_units: int
+    memory_bytes: int = field(repr=False)
+    largest_buffer_bytes: int = field(repr=False)
+    largest_group: int
+    float64: bool
+    float16: bool
+    exact_division: bool
+    """Whether the driver can round float32 quotients and square roots correctly."""
+    handle: pyopencl.Device = field(repr=False)
+
+
+def listed() -> list[Device]:
+    """GPUs first, so that the first device is the default. Raises `NoDeviceError` if there is none."""
+    try:
+        import pyopencl as cl
+    except ImportError as error:
+        raise NoDeviceError("the opencl backend needs pyopencl: pip install 'ulna[opencl]'") from error
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:  # How the loader says that no driver is registered.
+        platforms = []
+    found = [_described(handle) for platform in platforms for handle in platform.get_devices() if handle.available]
+    if not found:
+        raise NoDeviceError(
+            "there is no OpenCL device: install your GPU's OpenCL driver (libmali or mesa-opencl-icd for Mali), "
+            "or for a device that runs on the CPU, pip install 'pyopencl[pocl]'"
+        )
+    return sorted(found, key=lambda device: device.kind != "GPU")
+
+
+def choose(wanted: int | str | None) -> Device:
+    """By its position in `listed`, or by a part of its name, its platform's name or its kind."""
+    found = listed()
+    if wanted is None:
+        return found[0]
+    text = str(wanted).lower()
+    for position, device in enumerate(found):
+        names = f"{device.name}\n{device.platform}\n{device.kind}".lower()
+        if text == str(position) if text.isdigit() else text in names:
+            return device
+    choices = "; ".join(f"{position}: {device.name}" for position, device in enumerate(found))
+    raise Error(f"there is no OpenCL device {wanted!r}; the devices are {choices}")
+
+
+def _described(handle: pyopencl.Device) -> Device:
+    import pyopencl as cl
+
+    kinds = {"GPU": cl.device_type.GPU, "CPU": cl.device_type.CPU}
+    extensions = handle.extensions.split()
+    device = Device(
+        name=handle.name.strip(),
+        kind=next((kind for kind, bit in kinds.items() if handle.type & bit), "accelerator"),
+        platform=handle.platform.name,
+        driver=handle.driver_version,
+        compute_units=handle.max_compute_units,
+        memory_bytes=handle.global_mem_size,
+        largest_buffer_bytes=handle.max_mem_alloc_size,
+        largest_group=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
+        float64="cl_khr_fp64" in extensions,
+        float16="cl_khr_fp16" in extensions,
+        exact_division=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        handle=handle,
+    )
+    if os.environ.get("ULNA_OPENCL_BASELINE"):  # Any device then gets the code that a Mali gets.
+        return replace(device, kind="GPU", float64=False, exact_division=False)
+    return device

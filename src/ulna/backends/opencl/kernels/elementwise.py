@@ -1,0 +1,101 @@
+"""The kernels of `Map` and `Reduce`."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ulna.backends.opencl.kernels.kernel import Kernel, Span, Value, type_name
+from ulna.backends.opencl.kernels.render import Renderer, literal_text
+from ulna.backends.opencl.tiling import Tiling, static
+from ulna.graph.types import DType, code_range, is_float
+from ulna.lowering.expression import Expression, call, result, select, walk
+from ulna.lowering.primitives import Combiner, Map, Reduce, with_views
+from ulna.lowering.views import View
+
+
+def with_fewest_axes(primitive: Map) -> Map:
+    """With neighbouring axes merged where every view allows it: longer vectors, and fewer divisions."""
+    if any(node.function == "coordinate" for node in walk(primitive.expression)):
+        return primitive
+    views, runs = (primitive.output, *primitive.reads()), list[tuple[int, int]]()  # Extent and innermost axis.
+    for axis, extent in enumerate(static(primitive.output.shape)):
+        if extent == 1:
+            continue
+        if runs and all(view.strides[runs[-1][1]] == view.strides[axis] * extent for view in views):
+            extent *= runs.pop()[0]
+        runs.append((extent, axis))
+
+    def merged(view: View) -> View:
+        return replace(view, shape=tuple(n for n, _ in runs), strides=tuple(view.strides[axis] for _, axis in runs))
+
+    return Map(merged(primitive.output), with_views(primitive.expression, merged))
+
+
+def emit_map(kernel: Kernel, primitive: Map, tiling: Tiling) -> None:
+    coordinates, span = _place(kernel, primitive.output, tiling.lanes)
+    kernel.store(primitive.output, coordinates, span, Renderer(kernel, coordinates, span)(primitive.expression))
+
+
+def emit_reduce(kernel: Kernel, primitive: Reduce, tiling: Tiling) -> None:
+    """Where there are few results, a group shares each: its items take turns, and combine in local memory."""
+    kernel.team = tiling.rows if tiling.rows > 1 else None
+    dtype, combiner = primitive.operand.dtype, primitive.combiner
+    coordinates, span = _place(kernel, primitive.output, tiling.lanes)
+    total = kernel.let(dtype, span.lanes, literal_text(_identity(combiner, dtype), dtype))
+
+    def combine(value: Value) -> None:
+        other = result(dtype)
+        combined = Renderer(kernel, coordinates, span, total, values={other: value})(_combined(combiner, other))
+        kernel.line(f"{total.text} = {combined.text};")
+
+    if 0 not in (extents := static(primitive.extents)):
+        with _each_place(kernel, extents) as inner:
+            combine(Renderer(kernel, [*coordinates, *inner], span)(primitive.operand))
+    if kernel.team:
+        kernel.line(f"local {type_name(dtype, span.lanes)} totals[{kernel.team}];")
+        kernel.line(f"totals[get_local_id(0)] = {total.text};")
+        kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
+    with kernel.block("if (get_local_id(0) == 0)") if kernel.team else contextlib.nullcontext():
+        if kernel.team:
+            with kernel.loop("member", kernel.team, start=1) as member:
+                combine(kernel.let(dtype, span.lanes, f"totals[{member}]"))
+        finished = Renderer(kernel, coordinates, span, total)(primitive.expression)
+        kernel.store(primitive.output, coordinates, span, finished)
+
+
+def _place(kernel: Kernel, output: View, lanes: int) -> tuple[list[str], Span]:
+    *leading, extent = static(output.shape) or (1,)
+    coordinates, span = kernel.split(leading, extent, lanes, output.rank - 1)
+    return [*coordinates, span.first][: output.rank], span
+
+
+@contextlib.contextmanager
+def _each_place(kernel: Kernel, extents: Sequence[int]) -> Iterator[list[str]]:
+    """Loops over the work item's share of the reduced axes."""
+    with contextlib.ExitStack() as loops:
+        if kernel.team:
+            flat = loops.enter_context(kernel.loop("k", math.prod(extents), "get_local_id(0)", kernel.team))
+            yield kernel.unravel(flat, extents)
+        else:
+            yield [loops.enter_context(kernel.loop("k", extent)) for extent in extents]
+
+
+def _identity(combiner: Combiner, dtype: DType) -> float:
+    if combiner in ("add", "multiply"):
+        return int(combiner == "multiply")
+    low, high = (-np.inf, np.inf) if is_float(dtype) else (0, 1) if dtype.kind == "b" else code_range(dtype)
+    return high if combiner == "minimum" else low
+
+
+def _combined(combiner: Combiner, other: Expression) -> Expression:
+    total = result(other.dtype)
+    if other.dtype.kind == "b":
+        return total | other if combiner in ("add", "maximum") else total & other
+    combined = call(combiner, other, total)
+    keeps_nan = is_float(other.dtype) and combiner in ("minimum", "maximum")
+    return select(other.differs(other), other, combined) if keeps_nan else combined

@@ -1,0 +1,110 @@
+"""How a primitive is cut into work items: the choices, and a guess at the best."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ulna.backends.opencl.devices import Device
+from ulna.graph import Shape
+from ulna.lowering.expression import walk
+from ulna.lowering.matrix_product import MatrixProduct
+from ulna.lowering.primitives import Contraction, Depthwise, Map, Primitive, Reduce
+
+LANES, ROWS, GROUPS = (1, 2, 4, 8, 16), (1, 2, 4, 8), (8, 16, 32, 64, 128, 256)
+TEAMS = (1, 8, 32, 64)
+"""Every Mali can run any kernel in groups of 64."""
+MOST_SUMS = 64
+"""In a tile. More would not stay in registers."""
+ITEMS_TO_FILL_A_UNIT = 512
+
+
+class Tiling(NamedTuple):
+    lanes: int
+    """The neighbours along the output's last axis that a work item computes as one vector."""
+    rows: int
+    """The vectors that it computes. For a `Reduce`, the work items that share one vector, as a group."""
+    group: int
+    """The work items in a group."""
+
+
+def static(shape: Shape) -> tuple[int, ...]:
+    return tuple(map(int, shape))
+
+
+def describe(primitive: Primitive) -> str:
+    """What decides the best tiling. It is the key in a tuning file."""
+
+    def text(shape: Shape) -> str:
+        return "x".join(map(str, shape)) or "1"
+
+    words = f"{type(primitive).__name__} to {primitive.output.dtype} {text(primitive.output.shape)}"
+    match primitive:
+        case Contraction(input=view, window=window):
+            steps = f"stride {text(window.strides)}, dilation {text(window.dilations)}"
+            return f"{words} from {view.dtype} {text(view.shape)}, window {text(window.size)}, {steps}"
+        case MatrixProduct():
+            return f"{words} over {primitive.left.shape[-1]}"
+        case Reduce():
+            words += f" over {text(primitive.extents)}"
+    steps = " ".join(str(view.strides[primitive.output.rank - 1] if view.rank else 0) for view in primitive.reads())
+    return f"{words}, {sum(1 for _ in walk(primitive.expression))} operations, steps [{steps}]"
+
+
+def choices(primitive: Primitive, device: Device) -> list[Tiling]:
+    """Every valid tiling."""
+    groups = [group for group in GROUPS if group <= device.largest_group] or [1]
+    combinations = itertools.product(_lanes(primitive), _rows(primitive, device), groups)
+    if isinstance(primitive, Reduce):
+        return list(
+            dict.fromkeys(Tiling(lanes, team, team if team > 1 else size) for lanes, team, size in combinations)
+        )
+    return [Tiling(lanes, rows, group) for lanes, rows, group in combinations if lanes * rows <= MOST_SUMS]
+
+
+def guess(primitive: Primitive, device: Device) -> Tiling:
+    """A CPU wants long vectors. A GPU wants small tiles, and before all enough work items to keep it busy."""
+    size, is_cpu = math.prod(static(primitive.output.shape)), device.kind == "CPU"
+    enough = device.compute_units * (1 if is_cpu else ITEMS_TO_FILL_A_UNIT)
+    lanes, rows = (16 if is_cpu else 4), 4
+    if isinstance(primitive, Map | Reduce):
+        lanes, rows = (8 if is_cpu else 4), 1
+    if isinstance(primitive, Reduce):
+        if any(view.strides[primitive.output.rank - 1] not in (0, 1) for view in primitive.reads() if size > 1):
+            lanes = 1
+        # A long sum is shared even on a CPU, which keeps its rounding error small.
+        count = math.prod(static(primitive.extents))
+        rows = TEAMS[-1] if count >= 4096 or (count >= 256 and size < enough * lanes) else 1
+    else:
+        while rows > 1 and size < enough * lanes * rows:
+            rows //= 2
+        while lanes > 1 and size < enough * lanes and not isinstance(primitive, Map):
+            lanes //= 2
+    wanted = Tiling(lanes, rows, 16 if is_cpu else 64)
+    return min(choices(primitive, device), key=lambda tiling: distances(tiling, wanted))
+
+
+def distances(tiling: Tiling, other: Tiling) -> list[float]:
+    """For each member, in doublings."""
+    return [abs(math.log2(own / theirs)) for own, theirs in zip(tiling, other, strict=True)]
+
+
+def _lanes(primitive: Primitive) -> Sequence[int]:
+    extent = int(primitive.output.shape[-1]) if primitive.output.rank else 1
+    return [lanes for lanes in LANES if lanes <= extent]
+
+
+def _rows(primitive: Primitive, device: Device) -> Sequence[int]:
+    shape = static(primitive.output.shape)
+    match primitive:
+        case Map():
+            return [1]
+        case Reduce():
+            count = math.prod(static(primitive.extents))
+            fits = max(count, math.prod(shape) * TEAMS[-1]) < 2**30
+            return [team for team in TEAMS if team == 1 or (fits and team <= min(count, device.largest_group))]
+        case Depthwise() | MatrixProduct():
+            return [rows for rows in ROWS if rows <= shape[-2]]
+    return [rows for rows in ROWS if rows <= math.prod(shape[:-1])]
