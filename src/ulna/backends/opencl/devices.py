@@ -38,6 +38,8 @@ class Device:
 
 def listed() -> list[Device]:
     """GPUs first, so that the first device is the default. Raises `NoDeviceError` if there is none."""
+    # PoCL would compile each kernel twice: for the program's binary, and again for the size of its first launch.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
     try:
         import pyopencl as cl
     except ImportError as error:
