@@ -66,7 +66,9 @@ def test_the_whole_table(target, part, tmp_path):
     check(native_cases()[part::PARTS], target, tmp_path)
 
 
-@pytest.mark.parametrize(("target", "instructions"), [("cortex-a53", set()), ("cortex-a76", {"sdot"})])
+@pytest.mark.parametrize(
+    ("target", "instructions"), [("cortex-a53", set()), ("cortex-a76", {"sdot"}), ("neoverse-v1", {"smmla"})]
+)
 def test_convolutions_use_the_dot_product_that_the_core_has(target, instructions, tmp_path):
     cases = [
         Case(dtype, [convolution(dtype, activation(dtype, (2, 11, 13, 7), offset=37), 21, (3, 3), (2, 1))])

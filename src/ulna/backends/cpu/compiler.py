@@ -54,7 +54,6 @@ class Compilation:
     """A graph's kernels as IR, and everything else that goes into its plan."""
 
     def __init__(self, graph: Graph, target: Target, *, float16: bool = False) -> None:
-        self.float16 = float16
         self.graph, self.target, self.recipes = graph, target, recipes_for(target)
         self.kernels: dict[str, ir.Function] = {}
         self._kernel_numbers: dict[str, int] = {}
@@ -63,7 +62,7 @@ class Compilation:
         self._constants: list[tuple[int, Array]] = []
         self._constant_bytes = 0
         self._problems: list[str] = []
-        self._staging = Staging(lower(graph), self.recipes)
+        self._staging = Staging(lower(graph), self.recipes, float16=float16 and "fullfp16" in target.features)
         self._steps = self._steps_of(self._staging.routine)
 
     def plan(self) -> Plan:

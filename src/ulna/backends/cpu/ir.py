@@ -266,7 +266,7 @@ class Variable:
     """A value that changes in a loop. It becomes a register."""
 
     def __init__(self, initial: Value) -> None:
-        self._like, function = initial, initial.function
+        self._like, self.lanes, function = initial, initial.lanes, initial.function
         with function.at_entry():
             self._slot = function.pointer(f"alloca {initial.type}", initial.dtype)
         self.value = initial

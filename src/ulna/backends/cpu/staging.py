@@ -29,9 +29,14 @@ class Border:
     fill: int = 0
 
 
+def _fits_float16(primitive: Contraction) -> bool:
+    return all((np.abs(array) <= np.finfo(np.float16).max).all() for array in (primitive.weights, primitive.bias))
+
+
 class Staging:
-    def __init__(self, routine: Routine, recipes: Recipes) -> None:
-        self._recipes = recipes
+    def __init__(self, routine: Routine, recipes: Recipes, *, float16: bool = False) -> None:
+        """With `float16`, which the target must have, float contractions are given that type."""
+        self._recipes, self._float16 = recipes, float16
         self._borders: dict[Buffer, Border] = {}
         self.feeds: dict[Task, Border] = {}
         """The tasks whose whole input is written by the task before them, and read by no other."""
@@ -54,7 +59,10 @@ class Staging:
 
     def _with_staging(self, primitive: Contraction) -> list[Map | Contraction]:
         view, window, zero_point = primitive.input, primitive.window, primitive.zero_point
-        dot = self._recipes.dot(view.dtype, depthwise=isinstance(primitive, Depthwise))
+        halved = self._float16 and is_float(view.dtype) and _fits_float16(primitive)
+        dot = self._recipes.dot(
+            np.dtype(np.float16) if halved else view.dtype, depthwise=isinstance(primitive, Depthwise)
+        )
         # Wide types hold the input less its zero point. Bytes are only moved to the other signedness.
         shift = zero_point if dot.input.itemsize > 1 else code_range(view.dtype)[0] - code_range(dot.input)[0]
         reads_past_end = view.shape[3] % dot.depth != 0 and view.buffer.role is not Role.TEMPORARY
@@ -66,7 +74,7 @@ class Staging:
         batch, height, width, channels = view.shape
         padded = View.allocate(dot.input, (batch, top + height + bottom, left + width + right, channels))
         self._borders[padded.buffer] = Border(window.padding, (zero_point - shift) % 256)
-        stored = load(view) if is_float(view.dtype) else (load(view).cast(np.int16) - shift).cast(dot.input)
+        stored = (load(view) if is_float(view.dtype) else load(view).cast(np.int16) - shift).cast(dot.input)
         valid = Window.valid(window.size, window.strides, window.dilations)
         return [
             Map(padded.region((0, top, left, 0), view.shape), stored),

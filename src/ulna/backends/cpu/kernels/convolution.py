@@ -58,18 +58,19 @@ def choose_tile(
     recipes: Recipes, dot: Dot, height: Dimension, width: Dimension, channels: int, extra: int
 ) -> tuple[int, int]:
     """Pixels, and vectors of channels. Each pixel also has `extra` vectors of sums that are not outputs."""
-    pixels, needed = height * width, math.ceil(channels / recipes.lanes)
+    pixels, needed = height * width, math.ceil(channels * dot.sum.itemsize / recipes.vector_bytes)
     if isinstance(pixels, int) and pixels <= 3:  # Too few to hide latency, so take more channels.
+        pixels += -pixels % dot.pixels
         return pixels, min(needed, 8 // pixels // 2 * 2)
     vectors = min(needed, recipes.registers // 8)
-    most = min((recipes.registers - dot.spare_registers) // (vectors + extra) - 1, 8)
+    most = min(dot.most_pixels(recipes.registers, vectors + extra), 8) // dot.pixels * dot.pixels
     if isinstance(width, int):
-        for count in range(most, min(most, 4) - 1, -1):
+        for count in range(most, min(most, 4) - 1, -dot.pixels):
             if width % count == 0:
                 return count, vectors
     most = min(most, 6)  # Each pixel's pointer takes a general register.
     if isinstance(pixels, int):
-        return min(range(most, min(most, 4) - 1, -1), key=lambda count: -pixels % count), vectors
+        return min(range(most, min(most, 4) - 1, -dot.pixels), key=lambda count: -pixels % count), vectors
     return most, vectors
 
 
@@ -78,8 +79,8 @@ class ConvolutionKernel:
 
     def __init__(self, kernel: Kernel, primitive: Convolution, dot: Dot) -> None:
         self.kernel, self.primitive, self.dot = kernel, primitive, dot
-        self.lanes = kernel.recipes.lanes
-        self.stage = OutputStage(kernel, primitive)
+        self.stage = OutputStage(kernel, primitive, dot)
+        self.lanes = self.stage.lanes
         self.height, self.width = primitive.output.shape[1:3]
         self.channels = len(primitive.weights)
         self._find_runs()
@@ -164,7 +165,7 @@ class ConvolutionKernel:
         bias = primitive.bias
         if primitive.zero_point:  # Sums wrap, so any order of terms gives the same 32 bits.
             bias = (bias - primitive.zero_point * weights.sum(axis=(1, 2), dtype=np.int64)).astype(np.int32)
-        self.bias = self.kernel.table(bias[channels])
+        self.bias = self.kernel.table(bias[channels].astype(self.dot.sum))
         if self.extra:
             weights = np.concatenate([weights - self.excess[:, None, None], np.ones_like(weights[:1])])
             self.corrections = self.kernel.table(self.excess[channels].astype(np.int32))
@@ -184,24 +185,25 @@ class ConvolutionKernel:
         first_vector = panel * self.vectors
         biases = [(self.bias + (first_vector + vector) * lanes).load(lanes) for vector in range(vectors)]
         biases += [kernel.constant(0, np.int32, lanes)] * self.extra
-        sums = [[Variable(bias) for bias in biases] for _ in tile]
+        starts = [self.dot.rearrange([bias] * len(tile)) for bias in biases]
+        sums = [[Variable(start) for start in row] for row in zip(*starts, strict=True)]
         group_size = lanes * self.dot.depth
         weights = self.weights + panel * (self.groups * (self.vectors + self.extra) * group_size)
         for offset, group, count in self._depth_loops():
             windows, packed = [start + offset for _, start in tile], weights + group * (len(biases) * group_size)
-            for step in range(count):
-                self._multiply(
-                    sums, [start + step * self.dot.depth for start in windows], packed + step * len(biases) * group_size
-                )
+            for step in range(0, count, self.dot.groups_per_load):
+                inputs = [start + step * self.dot.depth for start in windows]
+                self._multiply(sums, inputs, packed + step * len(biases) * group_size, count - step)
 
         spare = kernel.recipes.registers - len(tile) * vectors
         for pair in self._pairs(vectors):
             columns = []
             for vector in pair:
-                column = [row[vector].value for row in sums]
+                column = self.dot.rearrange([row[vector].value for row in sums])
                 if self.extra:
                     correction = (self.corrections + (first_vector + vector) * lanes).load(lanes)
-                    column = [total + row[-1].value * correction for total, row in zip(column, sums, strict=True)]
+                    inputs_sums = self.dot.rearrange([row[-1].value for row in sums])
+                    column = [total + other * correction for total, other in zip(column, inputs_sums, strict=True)]
                 columns.append(self.stage.scale(column, first_vector + vector, spare))
             first, count = (first_vector + pair[0]) * lanes, min(len(pair) * lanes, channels - pair[0] * lanes)
             for (position, _), scaled in zip(tile, zip(*columns, strict=True), strict=True):
@@ -221,22 +223,23 @@ class ConvolutionKernel:
             for count, step in self.outer:
                 tap = loops.enter_context(kernel.loop(0, count))
                 offset, run = offset + tap * kernel.size(step), run * count + tap
-            unrolled = per_run if per_run < 8 else 4 if self.pixels * self.vectors <= 8 else 2
+            usual = max(4 if self.pixels * self.vectors <= 8 else 2, self.dot.groups_per_load)
+            unrolled = per_run if per_run < 8 else usual
             with kernel.loop(0, per_run - per_run % unrolled, unrolled) as group:
                 yield offset + group * self.dot.depth, run * per_run + group, unrolled
             if rest := per_run % unrolled:
                 yield offset + (per_run - rest) * self.dot.depth, run * per_run + (per_run - rest), rest
 
-    def _multiply(self, sums: Sequence[Sequence[Variable]], inputs: Sequence[Pointer], packed: Pointer) -> None:
-        """One group of the depth, for the whole tile."""
+    def _multiply(
+        self, sums: Sequence[Sequence[Variable]], inputs: Sequence[Pointer], packed: Pointer, left: int
+    ) -> None:
+        """As many of the groups that are left as the dot product takes at once, for the whole tile."""
         size = self.lanes * self.dot.depth
-        weights: dict[int, Value] = {}
-        for row, pointer in zip(sums, inputs, strict=True):
-            spread = self.dot.spread(pointer, self.lanes)
-            for vector, total in enumerate(row):
-                if vector not in weights:
-                    weights[vector] = (packed + vector * size).load(size).cast(self.dot.weight)
-                total.value = self.dot.accumulate(total.value, spread, weights[vector])
+
+        def weights(group: int, vector: int) -> Value:
+            return (packed + (group * len(sums[0]) + vector) * size).load(size).cast(self.dot.weight)
+
+        self.dot.multiply(sums, inputs, min(left, self.dot.groups_per_load), weights)
 
 
 def _excess(weights: Array, dot: Dot) -> Array:

@@ -23,6 +23,8 @@ from ulna.lowering.primitives import Depthwise
 Tap = tuple[int, int]
 UNROLLED_PRODUCTS = 400
 """The most that a tile may have, which makes tiles of large windows narrow."""
+WIDEST_TILE = 12
+"""More pixels would save hardly any loads, and leave too few registers for the weights."""
 
 
 def group_taps(size: tuple[int, ...], depth: int) -> list[tuple[Tap, ...]]:
@@ -42,11 +44,11 @@ class DepthwiseKernel:
 
     def __init__(self, kernel: Kernel, primitive: Depthwise, dot: Dot) -> None:
         self.kernel, self.primitive, self.dot = kernel, primitive, dot
-        self.stage = OutputStage(kernel, primitive)
+        self.stage = OutputStage(kernel, primitive, dot)
         self.taps = group_taps(primitive.window.size, dot.depth)
         self.block = kernel.recipes.vector_bytes // dot.input.itemsize
         """The channels in a vector of inputs."""
-        self.parts = self.block // kernel.recipes.lanes
+        self.parts = self.block // self.stage.lanes
         """The vectors of sums that those fill."""
         self.channels = len(primitive.weights)
         self.packing = self._pixels_per_vector()
@@ -66,7 +68,12 @@ class DepthwiseKernel:
         blocks = math.ceil(self.channels / self.block)
         self._pack(blocks)
         most = max(
-            min(kernel.recipes.registers // 2 - self.parts + 1, UNROLLED_PRODUCTS // (len(self.taps) * self.parts)), 1
+            min(
+                kernel.recipes.registers // 2 - self.parts + 1,
+                UNROLLED_PRODUCTS // (len(self.taps) * self.parts),
+                WIDEST_TILE,
+            ),
+            1,
         )
         pixels = math.ceil(width / math.ceil(width / most)) if isinstance(width, int) else min(most, 4)
         with kernel.loop(kernel.first_row, kernel.end_row) as row:
@@ -98,7 +105,7 @@ class DepthwiseKernel:
             for slot, (y, x) in enumerate(group):
                 grouped[:, number, slot], remaining[:, y, x] = remaining[:, y, x], 0
         self.weights = self.kernel.table(grouped[channels].swapaxes(2, 3))
-        self.bias = self.kernel.table(self.primitive.bias[channels])
+        self.bias = self.kernel.table(self.primitive.bias[channels].astype(self.dot.sum))
 
     def _tile(self, position: Position, pixels: int, block: Index) -> None:
         kernel, view, window = self.kernel, self.primitive.input, self.primitive.window
@@ -119,7 +126,7 @@ class DepthwiseKernel:
 
     def _sums(self, rows: Sequence[Pointer], channels: int, pixels: int, part: int, vector: Index) -> list[Value]:
         """One vector of sums for each pixel. Rows go one after another, so that few weights are live at once."""
-        kernel, dot, window, lanes = self.kernel, self.dot, self.primitive.window, self.kernel.recipes.lanes
+        kernel, dot, window, lanes = self.kernel, self.dot, self.primitive.window, self.stage.lanes
         column_stride = kernel.size(self.primitive.input.strides[2])
         sums = [(self.bias + vector * lanes).load(lanes)] * pixels
         packed, size = self.weights + vector * (len(self.taps) * lanes * dot.depth), lanes * dot.depth
@@ -132,15 +139,18 @@ class DepthwiseKernel:
             for number, group in enumerate(self.taps)
             for pixel in range(pixels)
         )
+        order, width = self.orders[part], self.block
+        if dot.depth == 1 and channels == self.block:  # Nothing is interleaved, so load only this part's channels.
+            rows, order, channels, width = [row + order[0] for row in rows], self.orders[0], lanes, lanes
         loaded: dict[Tap, Value] = {}
         inputs: dict[tuple[Tap, ...], Value] = {}
         weights: dict[int, Value] = {}
         for places, pixel, number in products:
             for y, x in places:
                 if (y, x) not in loaded:
-                    loaded[y, x] = (rows[y] + x * column_stride).load(channels, once=True).resize(self.block)
+                    loaded[y, x] = (rows[y] + x * column_stride).load(channels, once=True).resize(width)
             if places not in inputs:
-                inputs[places] = dot.interleave([loaded[place] for place in places], self.orders[part])
+                inputs[places] = dot.interleave([loaded[place] for place in places], order)
             if number not in weights:
                 weights[number] = (packed + number * size).load(size, once=True)
             sums[pixel] = dot.accumulate(sums[pixel], inputs[places], weights[number])

@@ -17,7 +17,7 @@ from ulna.graph import Dimension, Shape
 from ulna.graph.dimensions import ceiling_divide, product
 from ulna.lowering.matrix_product import MatrixProduct
 
-NARROW_WIDTHS = (4, 1)
+NARROW_WIDTHS = (32, 4, 1)
 """The tiles for a symbolic number of columns that turns out to be less than a full one."""
 
 
@@ -63,7 +63,7 @@ def _column_tiles(kernel: Kernel, columns: Dimension, width: int) -> Iterator[tu
         yield from ((stretch.start, width) for stretch in kernel.sweep(extent, width))
         return
     wider = None
-    for count in (width, *NARROW_WIDTHS):
+    for count in (width, *(narrow for narrow in NARROW_WIDTHS if narrow < width)):
         fits = extent >= count
         with kernel.when(fits & (extent < wider) if wider else fits), kernel.loop(0, extent, count) as first:
             yield smaller(first, extent - count), count

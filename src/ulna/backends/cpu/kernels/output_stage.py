@@ -9,6 +9,7 @@ import numpy as np
 from ulna.backends.cpu.ir import Index, Value, concatenate
 from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.backends.cpu.kernels.render import Position, Renderer
+from ulna.backends.cpu.recipes.portable import Dot
 from ulna.lowering.expression import rebuild, result, walk
 from ulna.lowering.primitives import Contraction
 from ulna.lowering.views import View
@@ -18,7 +19,9 @@ from ulna.records import Array
 class OutputStage:
     """Requantizes by the target's recipe if it has one, and otherwise as the first part of the epilogue."""
 
-    def __init__(self, kernel: Kernel, primitive: Contraction) -> None:
+    def __init__(self, kernel: Kernel, primitive: Contraction, dot: Dot) -> None:
+        self.lanes = kernel.recipes.vector_bytes // dot.sum.itemsize
+        """In a vector of sums."""
         self.kernel, self.output, self.expression = kernel, primitive.output, primitive.expression
         self.requantizer = None
         if requantization := primitive.requantization:
@@ -36,11 +39,7 @@ class OutputStage:
 
     def best_order(self, vectors: int) -> list[int]:
         """Which of their channels the lanes of one or two vectors should hold, where the kernel can choose."""
-        return (
-            self.requantizer.best_order(vectors)
-            if self.requantizer
-            else list(range(vectors * self.kernel.recipes.lanes))
-        )
+        return self.requantizer.best_order(vectors) if self.requantizer else list(range(vectors * self.lanes))
 
     def prepare(self, channels: Array) -> None:
         """Given the channel in each lane of each vector of sums, [vectors, lanes], pack the constants."""
@@ -60,4 +59,5 @@ class OutputStage:
             values = self.requantizer.narrow(scaled, order)
         else:
             values = concatenate(scaled).shuffle(np.argsort(order).tolist())
+            values = self.kernel.recipes.widen_half(values) if values.dtype == np.float16 else values
         position.store(self.output, Renderer(position, values.resize(position.lanes))(self.expression))

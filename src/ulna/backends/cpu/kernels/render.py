@@ -86,6 +86,8 @@ class Renderer:
                 return arguments[1]
             case "high_product" | "rounding_shift":
                 return getattr(kernel.recipes, node.function)(*arguments)
+            case "minimum" | "maximum" if node.dtype == np.float32 and _is_number(node.arguments[0]):
+                return kernel.recipes.bounded(node.function, *arguments)
             case "divide" | "remainder" if not is_real(node.dtype):
                 return _divide(node, *arguments)
         return FUNCTIONS[node.function](*arguments)
@@ -131,6 +133,10 @@ class Renderer:
         bits = value.bitcast(np.uint32)  # bfloat16 is the upper half, rounded to even.
         rounded = value.equals(value).select(bits + 0x7FFF + ((bits >> 16) & 1), bits | 0x400000)
         return (rounded >> 16).cast(np.uint16).cast(dtype)
+
+
+def _is_number(node: Expression) -> bool:
+    return node.function == "literal" and not np.isnan(node.detail)
 
 
 def _divide(node: Expression, dividend: Value, divisor: Value) -> Value:

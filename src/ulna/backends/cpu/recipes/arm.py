@@ -2,30 +2,109 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from types import MappingProxyType
+
 import numpy as np
 
-from ulna.backends.cpu.ir import Function, Value
-from ulna.backends.cpu.recipes.portable import Dot, HardwareHalves
+from ulna.backends.cpu.ir import Function, Pointer, Value, Variable, concatenate
+from ulna.backends.cpu.recipes.neon import LANES, LaneDot, NeonRecipes, WideningLaneDot
+from ulna.backends.cpu.recipes.portable import Dot, Weights, pieces
 from ulna.graph.types import DType
 
 
-class ByteDot(Dot):
+class HalfDot(LaneDot):
+    """`fmla .8h`: products and sums in float16."""
+
+    input = weight = sum = np.dtype(np.float16)
+    groups_per_load = 8
+
+    def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        function, half, name = sums.function, f"<{sums.lanes} x half>", f"@llvm.fma.v{sums.lanes}f16"
+
+        def emit(instruction: str) -> Value:
+            return function.value(instruction, self.sum, sums.lanes)
+
+        operands = ", ".join(f"{half} {emit(f'bitcast {bits} to {half}').name}" for bits in (weights, inputs, sums))
+        function.declarations.add(f"declare {half} {name}({half}, {half}, {half})")
+        return emit(f"bitcast {half} {emit(f'call {half} {name}({operands})').name} to {sums.type}")
+
+
+class ByteDot(LaneDot):
     """`sdot`: four products of signed bytes in each lane."""
 
     depth = 4
     input = weight = np.dtype(np.int8)
+    sum = np.dtype(np.int32)
 
     def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        return sums.function.call("llvm.aarch64.neon.sdot.v4i32.v16i8", np.int32, 4, sums, weights, inputs)
+        return sums.function.call("llvm.aarch64.neon.sdot.v4i32.v16i8", np.int32, LANES, sums, weights, inputs)
 
 
-class ArmRecipes(HardwareHalves):
+class MatrixDot(ByteDot):
+    """`smmla`: eight products of signed bytes for each of two pixels and two channels.
+
+    So of two pixels' vectors of sums, the first holds channels 0 and 1 of both, and the second 2 and 3.
+    """
+
+    depth = 8
+    pixels = groups_per_load = 2
+    spare_registers = 3
+
+    def rearrange(self, sums: Sequence[Value]) -> list[Value]:
+        return [mixed for pair in zip(sums[::2], sums[1::2], strict=True) for mixed in _transposed(*pair)]
+
+    def multiply(
+        self, sums: Sequence[Sequence[Variable]], inputs: Sequence[Pointer], groups: int, weights: Weights
+    ) -> None:
+        held = self.rearrange([pointer.to(self.word).load(groups).resize(2).bitcast(self.input) for pointer in inputs])
+        for group in range(groups):
+            for vector, column in enumerate(zip(*sums, strict=True)):
+                for side, factors in enumerate(pieces(weights(group, vector), 16)):
+                    for total, both in zip(column[side::2], held[group::2], strict=True):
+                        total.value = self.accumulate(total.value, both, factors)
+
+    def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        return sums.function.call("llvm.aarch64.neon.smmla.v4i32.v16i8", np.int32, LANES, sums, inputs, weights)
+
+
+def _transposed(first: Value, second: Value) -> list[Value]:
+    """The low halves of two registers, and their high halves."""
+    left, right = first.bitcast(np.int64), second.bitcast(np.int64)
+    return [left.shuffle([half, 2 + half], right).bitcast(first.dtype) for half in range(2)]
+
+
+class ArmRecipes(NeonRecipes):
     registers = 32
+    intrinsics = MappingProxyType(
+        {
+            "high_product": "llvm.aarch64.neon.sqrdmulh.v4i32",
+            "rounding_shift": "llvm.aarch64.neon.srshl.v4i32",
+            "narrow": "llvm.aarch64.neon.sqxtn.v4i16",
+        }
+    )
 
     def dot(self, input: DType, *, depthwise: bool = False) -> Dot:
+        if input.kind == "f":
+            return HalfDot() if input == np.float16 else LaneDot()
         if input.itemsize == 1 and not depthwise and "dotprod" in self.target.features:
-            return ByteDot()
-        return super().dot(input)
+            return MatrixDot() if "i8mm" in self.target.features else ByteDot()
+        return WideningLaneDot()
+
+    def look_up_bytes(self, table: Pointer, indices: Value) -> Value | None:
+        """A quarter of the table at a time. `tbx` leaves a lane as it is if its index lies beyond the quarter."""
+        if indices.lanes < 8:
+            return None
+        lanes, function = 16 if indices.lanes > 8 else 8, indices.function
+        parts = []
+        for codes in pieces(indices, lanes):
+            found: list[Value] = []
+            for start in range(0, 256, 64):
+                entries = [(table + (start + row)).load(16) for row in range(0, 64, 16)]
+                name = f"llvm.aarch64.neon.{'tbx' if found else 'tbl'}4.v{lanes}i8"
+                found = [function.call(name, table.dtype, lanes, *found, *entries, codes ^ start)]
+            parts += found
+        return concatenate(parts).resize(indices.lanes)
 
     def pause(self, function: Function) -> None:
         function.declarations.add("declare void @llvm.aarch64.hint(i32)")

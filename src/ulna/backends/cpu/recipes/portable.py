@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Callable, Sequence
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
-from ulna.backends.cpu.ir import INT64, Function, Pointer, Value
+from ulna.backends.cpu.ir import INT64, Function, Pointer, Value, Variable
 from ulna.backends.cpu.targets import Target
 from ulna.graph.types import DType
 from ulna.lowering.quantized import Requantization
 from ulna.records import Array
+
+Weights: TypeAlias = Callable[[int, int], Value]
+"""Loads the weights of a group of the depth and a vector of channels."""
+
+
+def pieces(value: Value, lanes: int) -> list[Value]:
+    """The value cut into vectors of that many lanes. Its last lane fills up the last of them."""
+    starts = range(0, value.lanes, lanes)
+    return [value.shuffle([min(start + lane, value.lanes - 1) for lane in range(lanes)]) for start in starts]
 
 
 class Dot:
@@ -25,17 +34,42 @@ class Dot:
     input: ClassVar[DType] = np.dtype(np.float32)
     """How activations are stored for it. In int16 they have their zero point removed."""
     weight: ClassVar[DType] = np.dtype(np.float32)
+    sum: ClassVar[DType] = np.dtype(np.float32)
     spare_registers: ClassVar[int] = 1
     """What it needs besides sums and weights."""
+    groups_per_load: ClassVar[int] = 1
+    """How many groups of `depth` inputs `multiply` can take at once."""
+    pixels: ClassVar[int] = 1
+    """A tile has a multiple of this many pixels."""
 
-    def spread(self, inputs: Pointer, lanes: int) -> Value:
-        """`depth` consecutive inputs, repeated for every lane."""
-        word = np.dtype(f"i{self.depth * self.input.itemsize}") if self.depth > 1 else self.input
-        return inputs.to(word).load().splat(lanes).bitcast(self.input)
+    @property
+    def word(self) -> DType:
+        """A type that holds `depth` inputs."""
+        return np.dtype(f"i{self.depth * self.input.itemsize}") if self.depth > 1 else self.input
+
+    def most_pixels(self, registers: int, vectors: int) -> int:
+        """In a tile with that many vectors of sums for each."""
+        return (registers - self.spare_registers) // vectors - 1
+
+    def rearrange(self, sums: Sequence[Value]) -> list[Value]:
+        """From one vector of sums for each pixel to the form that `multiply` keeps them in, and back again."""
+        return list(sums)
+
+    def multiply(
+        self, sums: Sequence[Sequence[Variable]], inputs: Sequence[Pointer], groups: int, weights: Weights
+    ) -> None:
+        """For a convolution: add that many groups of each pixel's inputs to its row of sums, and read no others."""
+        held: dict[int, Value] = {}
+        for row, pointer in zip(sums, inputs, strict=True):
+            spread = pointer.to(self.word).load().splat(row[0].lanes).bitcast(self.input)
+            for vector, total in enumerate(row):
+                if vector not in held:
+                    held[vector] = weights(0, vector)
+                total.value = self.accumulate(total.value, spread, held[vector])
 
     def interleaved_channels(self, block: int, part: int) -> list[int]:
         """For a depthwise layer: which of a vector of channels go to each of its vectors of sums."""
-        lanes = block * self.input.itemsize // 4
+        lanes = block * self.input.itemsize // self.sum.itemsize
         return list(range(part * lanes, (part + 1) * lanes))
 
     def interleave(self, taps: Sequence[Value], channels: Sequence[int]) -> Value:
@@ -50,6 +84,7 @@ class Dot:
 
 class WideningDot(Dot):
     input = weight = np.dtype(np.int16)
+    sum = np.dtype(np.int32)
     spare_registers = 2
 
     def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
@@ -86,10 +121,11 @@ class Recipes:
 
     @property
     def lanes(self) -> int:
-        """In a vector of sums."""
+        """In a vector of 32-bit numbers."""
         return self.vector_bytes // 4
 
     def dot(self, input: DType, *, depthwise: bool = False) -> Dot:
+        """The input is float16 only on a target that has such arithmetic."""
         return Dot() if input == np.float32 else WideningDot()
 
     def requantizer(self, requantization: Requantization, reach: Array) -> Requantizer | None:
@@ -104,6 +140,10 @@ class Recipes:
         mask = ((one << places.cast(np.uint32)) - 1).cast(np.int32)
         threshold = (mask >> 1) - (value >> 31)
         return (value >> places) + ((value & mask) > threshold).cast(np.int32)
+
+    def bounded(self, function: str, bound: Value, value: Value) -> Value:
+        """The "minimum" or "maximum" of a float and a bound that is a number. NaN stays NaN."""
+        return bound.minimum(value) if function == "minimum" else bound.maximum(value)
 
     def look_up_bytes(self, table: Pointer, indices: Value) -> Value | None:
         """table[indices] for a table of 256 bytes, where that beats a load for each lane."""

@@ -1,4 +1,4 @@
-"""Recipes for AVX2."""
+"""Recipes for x86-64: the same steps in vectors of 128, 256 and 512 bits."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulna.backends.cpu.ir import Function, Pointer, Value, concatenate
-from ulna.backends.cpu.recipes.portable import Dot, HardwareHalves, Requantizer
+from ulna.backends.cpu.recipes.portable import Dot, HardwareHalves, Recipes, Requantizer
 from ulna.graph.types import DType
 from ulna.lowering.quantized import Requantization
 from ulna.ops.rounding import Rounding, fixed_point
 from ulna.records import Array
 
-LANES = 8
+_PAIR_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+_PACKS = {4: "sse2.packssdw.128", 8: "avx2.packssdw", 16: "avx512.packssdw.512"}
+"""LLVM's names, by the lanes of int32."""
 
 
 class PairDot(Dot):
@@ -21,6 +23,7 @@ class PairDot(Dot):
 
     depth = 2
     input = weight = np.dtype(np.int16)
+    sum = np.dtype(np.int32)
     spare_registers = 2
 
     def interleaved_channels(self, block: int, part: int) -> list[int]:
@@ -28,8 +31,34 @@ class PairDot(Dot):
         return [first + part * 4 + lane for first in range(0, block, 8) for lane in range(4)]
 
     def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        products = sums.function.call(f"llvm.x86.{_PAIR_PRODUCTS[sums.lanes]}", np.int32, sums.lanes, inputs, weights)
         # Left to itself, LLVM adds the products to each other first, and runs out of registers.
-        return (sums + sums.function.call("llvm.x86.avx2.pmadd.wd", np.int32, LANES, inputs, weights)).fenced()
+        return (sums + products).fenced()
+
+
+class FusedPairDot(PairDot):
+    """`vpdpwssd`: the same with its addition."""
+
+    spare_registers = 1
+
+    def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        return _vnni("vpdpwssd", sums, inputs, weights)
+
+
+class QuadDot(Dot):
+    """`vpdpbusd`: four products of an unsigned and a signed byte in each lane, without saturation."""
+
+    depth = 4
+    input, weight, sum = np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int32)
+
+    def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        return _vnni("vpdpbusd", sums, inputs, weights)
+
+
+def _vnni(instruction: str, sums: Value, inputs: Value, weights: Value) -> Value:
+    """LLVM has one name for both encodings, and every version accepts operands typed as int32."""
+    name = f"llvm.x86.avx512.{instruction}.{32 * sums.lanes}"
+    return sums.function.call(name, np.int32, sums.lanes, sums, inputs.bitcast(np.int32), weights.bitcast(np.int32))
 
 
 def _low_products(left: Value, right: Value) -> Value:
@@ -51,12 +80,12 @@ class MergedRequantizer(Requantizer):
     Below a ReLU the sign is irrelevant, since negative results are clamped.
     """
 
-    _HIGH_WORDS = (1, 3, 9, 11, 5, 7, 13, 15)
-    """Of the even and the odd products, as one `vshufps` can take them."""
-    _SCALED = (0, 2, 1, 3, 4, 6, 5, 7)
-    """The lane of the sum from which each of those comes."""
-
-    def __init__(self, requantization: Requantization) -> None:
+    def __init__(self, requantization: Requantization, lanes: int) -> None:
+        self.lanes, blocks = lanes, range(0, lanes, 4)
+        self._high_words = [block + word for block in blocks for word in (1, 3, lanes + 1, lanes + 3)]
+        """Of the even and the odd products, as one `vshufps` can take them."""
+        self._scaled = [block + lane for block in blocks for lane in (0, 2, 1, 3)]
+        """The lane of the sum from which each of those comes."""
         self.low, self.high = requantization.low, requantization.high
         self.multiplier, exponent = fixed_point(requantization.ratios)
         rounds_twice = exponent < 0
@@ -71,13 +100,13 @@ class MergedRequantizer(Requantizer):
         if self.low < 0:
             wide["negative_addend"] = self.negative_addend
         tables: dict[str, tuple[Array, Sequence[int]]] = {
-            f"{name} {parity}": (values.astype(np.int64), range(parity, LANES, 2))
+            f"{name} {parity}": (values.astype(np.int64), range(parity, self.lanes, 2))
             for name, values in wide.items()
             for parity in range(2)
         }
-        tables["right_shift"] = self.right_shift.astype(np.int32), self._SCALED
+        tables["right_shift"] = self.right_shift.astype(np.int32), self._scaled
         if self.left_shift.any():
-            tables["left_shift"] = self.left_shift.astype(np.int32), range(LANES)
+            tables["left_shift"] = self.left_shift.astype(np.int32), range(self.lanes)
         return tables
 
     def constants(self, channels: Array) -> Array:
@@ -91,7 +120,7 @@ class MergedRequantizer(Requantizer):
 
         def read(name: str, *, once: bool) -> Value:
             values, lanes = tables[name]
-            return (constants + 4 * LANES * list(tables).index(name)).to(values.dtype).load(len(lanes), once=once)
+            return (constants + 4 * self.lanes * list(tables).index(name)).to(values.dtype).load(len(lanes), once=once)
 
         held = {name: read(name, once=False) for name in list(tables)[: max(spare_registers - 2, 0)]}
 
@@ -107,16 +136,18 @@ class MergedRequantizer(Requantizer):
                 if self.low < 0:
                     addend = (product < 0).select(constant(f"negative_addend {parity}"), addend)
                 words.append((product + addend).bitcast(np.float32))
-            scaled.append(words[0].shuffle(self._HIGH_WORDS, words[1]).bitcast(np.int32) >> constant("right_shift"))
+            scaled.append(words[0].shuffle(self._high_words, words[1]).bitcast(np.int32) >> constant("right_shift"))
         return scaled
 
     def _packed_lanes(self, vectors: int) -> list[int]:
         """The lane of the sums from which each lane of `vpackssdw` comes."""
-        quarters = [(min(side, vectors - 1), half) for half in range(2) for side in range(2)]
-        return [side * LANES + lane for side, half in quarters for lane in self._SCALED[4 * half : 4 * half + 4]]
+        quarters = [(min(side, vectors - 1), block) for block in range(0, self.lanes, 4) for side in range(2)]
+        return [side * self.lanes + lane for side, block in quarters for lane in self._scaled[block : block + 4]]
 
     def narrow(self, scaled: Sequence[Value], channels: Sequence[int]) -> Value:
-        packed = scaled[0].function.call("llvm.x86.avx2.packssdw", np.int16, 2 * LANES, scaled[0], scaled[-1])
+        packed = scaled[0].function.call(
+            f"llvm.x86.{_PACKS[self.lanes]}", np.int16, 2 * self.lanes, scaled[0], scaled[-1]
+        )
         held = [channels[lane] for lane in self._packed_lanes(len(scaled))]
         return (
             packed.shuffle([held.index(channel) for channel in sorted(channels)]).maximum(self.low).minimum(self.high)
@@ -126,16 +157,14 @@ class MergedRequantizer(Requantizer):
         return np.argsort(list(dict.fromkeys(self._packed_lanes(vectors)))).tolist()
 
 
-class X86Recipes(HardwareHalves):
-    vector_bytes = 4 * LANES
-
+class SseRecipes(Recipes):
     def dot(self, input: DType, *, depthwise: bool = False) -> Dot:
         return Dot() if input == np.float32 else PairDot()
 
     def requantizer(self, requantization: Requantization, reach: Array) -> Requantizer | None:
         if requantization.rounding is not Rounding.TWICE:
             return None
-        merged = MergedRequantizer(requantization)
+        merged = MergedRequantizer(requantization, self.lanes)
         return merged if (reach * 2.0**merged.left_shift < 2**31)[merged.left_shift > 0].all() else None
 
     def high_product(self, left: Value, right: Value) -> Value:
@@ -150,6 +179,21 @@ class X86Recipes(HardwareHalves):
         if not places.name.isdigit():
             return super().rounding_shift(value, places)
         return (value + ((1 << int(places.name)) >> 1) + (value >> 31)) >> places
+
+    def pause(self, function: Function) -> None:
+        function.declarations.add("declare void @llvm.x86.sse2.pause()")
+        function.emit("call void @llvm.x86.sse2.pause()")
+
+
+class Avx2Recipes(SseRecipes, HardwareHalves):
+    vector_bytes = 32
+    vnni = "avxvnni"
+    """The extension that has dot products for vectors of this size."""
+
+    def dot(self, input: DType, *, depthwise: bool = False) -> Dot:
+        if input == np.float32 or self.vnni not in self.target.features:
+            return super().dot(input)
+        return QuadDot() if input.itemsize == 1 and not depthwise else FusedPairDot()
 
     def look_up_bytes(self, table: Pointer, indices: Value) -> Value | None:
         """Sixteen rows of sixteen entries, two rows to each `vpshufb`, which gives zero for a set top bit."""
@@ -170,6 +214,8 @@ class X86Recipes(HardwareHalves):
             parts.append(found.shuffle(range(16)) | found.shuffle(range(16, 32)))
         return concatenate(parts)
 
-    def pause(self, function: Function) -> None:
-        function.declarations.add("declare void @llvm.x86.sse2.pause()")
-        function.emit("call void @llvm.x86.sse2.pause()")
+
+class Avx512Recipes(Avx2Recipes):
+    vector_bytes = 64
+    registers = 32
+    vnni = "avx512vnni"
