@@ -4,7 +4,8 @@ import numpy as np
 import onnx_files
 from tflite_files import Layer, Tensor, constant, options, write
 
-AWKWARD = 'a"b\\" <script>alert(1)</script> &amp; [red]x[/] {{7*7}} \x1b[31m\nsecond \\N\u202e\\'
+AWKWARD = 'a"b\\" <script>f()</script> &amp; [b]x[/] {{7*7}} \x1b[31m\nsecond \\N\u202e\\'
+SPELLED_OUT = AWKWARD.replace("\x1b", "\\x1b").replace("\n", "\\n").replace("\u202e", "\\u202e")
 
 
 def quantized_network(names=("padded", "conv", "sum", "pooled", "scores"), middle=None):

@@ -4,8 +4,7 @@ The names exported here are the public surface. Every submodule is private unles
 """
 
 import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ulna.errors import Error, InputError, ModelError, UnsupportedError
 from ulna.graph import Graph, Quantization
@@ -15,6 +14,7 @@ from ulna.runtime.saving import save
 
 if TYPE_CHECKING:
     from ulna import builder
+    from ulna.insight import compare, inspect, profile, watch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,14 +28,20 @@ __all__ = [
     "TensorSpec",
     "UnsupportedError",
     "builder",
+    "compare",
     "export",
+    "inspect",
     "load",
+    "profile",
     "save",
+    "watch",
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """The builder imports every operator, which a program that only runs a cached model never needs."""
-    if name != "builder":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(f"{__name__}.builder")
+def __getattr__(name: str) -> Any:
+    """These import every operator, which a program that only runs a cached model never needs."""
+    if name == "builder":
+        return importlib.import_module(f"{__name__}.builder")
+    if name in ("compare", "inspect", "profile", "watch"):
+        return getattr(importlib.import_module(f"{__name__}.insight"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -44,7 +44,7 @@ class Listing:
     def read_off(self, graph: Graph) -> None:
         """For a graph that comes from no importer. An output goes by the name that the model gives it."""
         outputs = dict(zip(graph.outputs, graph.output_names, strict=True))
-        layers = []
+        layers: list[Source] = []
         for node in graph.nodes:
             layers += node.sources or [Source(node.outputs[0].name, node.operator.name)]
             for value in node.outputs:

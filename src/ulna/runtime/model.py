@@ -95,6 +95,9 @@ class Model:
         self._output_names = [spec.name for spec in self.outputs]
         self._initial_state = self._state = list(compiled.initial_state)
         self._state_lock = threading.Lock()
+        self._lone: tuple[str, np.dtype[Any], tuple[int | str, ...], str] | None = None
+        if len(self.inputs) == len(self.outputs) == 1 and not self._initial_state:
+            self._lone = self.inputs[0].name, self.inputs[0].dtype, self.inputs[0].shape, self.outputs[0].name
 
     def run(
         self, inputs: Mapping[str, ArrayLike] | ArrayLike, *, out: Mapping[str, Array] | Array | None = None
@@ -106,6 +109,11 @@ class Model:
         """
         if out is not None:
             return self._run_into(inputs, out)
+        if self._lone:  # The smallest models take a few microseconds, and the general checks would add another.
+            name, dtype, shape, output_name = self._lone
+            array = inputs.get(name) if type(inputs) is dict and len(inputs) == 1 else inputs
+            if type(array) is np.ndarray and array.dtype is dtype and array.shape == shape:
+                return {output_name: self._runner([array], _NO_SIZES)[0]}
         arrays, runner = self._checked(inputs)
         if not self._initial_state:
             return dict(zip(self._output_names, runner(arrays, _NO_SIZES)))  # noqa: B905

@@ -20,7 +20,7 @@ from ulna.ops.control import Deferred
 def read(data: memoryview, *, shapes: Shapes, signature: str | None, folder: Path | None) -> Graph:
     """Without a signature, the model is the first subgraph, and its inputs and outputs have their tensors' names."""
     file = File(data)
-    return read_entry(file, _entry(file, signature), shapes)
+    return read_entry(file, entry_point(file, signature), shapes)
 
 
 def read_entry(file: File, entry: Signature, shapes: Shapes) -> Graph:
@@ -51,12 +51,12 @@ def resume(deferred: Deferred, inputs: Sequence[Value]) -> list[Value]:
 def open_axes(data: memoryview, signature: str | None) -> dict[str, tuple[int, ...]]:
     """For each input, the axes whose stored extent is only an example."""
     file = File(data)
-    entry = _entry(file, signature)
+    entry = entry_point(file, signature)
     subgraph = file.subgraph(entry.subgraph)
     return {name: subgraph.tensor(index).open_axes for name, index in entry.inputs}
 
 
-def _entry(file: File, signature: str | None) -> Signature:
+def entry_point(file: File, signature: str | None) -> Signature:
     if signature is not None:
         signatures = file.signatures()
         if signature not in signatures:

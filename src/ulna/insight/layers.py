@@ -1,0 +1,102 @@
+"""A model as its file has it: its layers, their tensors, and the work that they stand for."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ulna.backends import Backend
+from ulna.formats.listing import Listing, NamedTensor
+from ulna.graph import Dimension, Graph, Node, Source, Value
+from ulna.graph.dimensions import product
+from ulna.ops.control import Opaque
+from ulna.ops.linear import SumOfProducts, TransposedConvolution
+from ulna.ops.recurrent import Operands, Recurrent
+from ulna.runtime import loading
+from ulna.runtime.intermediates import listed, with_extra_outputs
+from ulna.runtime.origin import Origin
+
+
+@dataclass(frozen=True)
+class Imported:
+    graph: Graph
+    listing: Listing
+
+    @classmethod
+    def of(cls, source: Any, shapes: Mapping[str, Any] | None, signature: str | None) -> Imported:
+        shapes = loading.checked_shapes(shapes or {})
+        graph, listing = listed(_reader(source, shapes, signature))
+        return cls(loading.fix_shapes(graph, shapes), listing)
+
+    @classmethod
+    def again(cls, origin: Origin) -> Imported:
+        return cls.of(origin.source, origin.options["shapes"], origin.options["signature"])
+
+    def computable_tensors(self) -> list[NamedTensor]:
+        """All but those behind a layer that Ulna lacks, which a model that runs can have if no output needs it."""
+        needed = {source for node in self.graph.nodes for source in node.sources}
+        values = [tensor.value for tensor in self.listing.tensors.values() if tensor.value]
+        nodes: set[Node] = set()
+        while values:
+            if (node := values.pop().producer) and node not in nodes:
+                nodes.add(node)
+                values += node.operands
+        lost: set[Value] = set()
+        for node in sorted(nodes, key=lambda node: node.serial_number):
+            if type(node.operator) is Opaque or not lost.isdisjoint(node.operands):
+                lost.update(node.outputs)
+        return [
+            tensor
+            for tensor in self.listing.tensors.values()
+            if (tensor.value not in lost and tensor.value.data is None if tensor.value else tensor.layer in needed)
+        ]
+
+
+def _reader(source: Any, shapes: Mapping[str, Any], signature: str | None) -> Any:
+    if isinstance(source, Graph):
+        return lambda: source
+    return functools.partial(loading.read_graph, *loading.read_source(source), shapes, signature)
+
+
+def graph_of(origin: Origin, shapes: Mapping[str, Any]) -> Graph:
+    """What `load` would compile, with these shapes as well."""
+    shapes = {**origin.options["shapes"], **shapes}
+    read = _reader(origin.source, shapes, origin.options["signature"])
+    return loading.fix_shapes(with_extra_outputs(read, origin.options["extra_outputs"]), shapes)
+
+
+def backends_of(options: Mapping[str, Any]) -> list[Backend]:
+    """From the keywords of `load`."""
+    checked = loading.checked_options(options["threads"], options["target"], options["float16"])
+    return loading.create_backends(options["backends"], checked)
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for subgraph in node.subgraphs:
+            yield from all_nodes(subgraph)
+
+
+def multiply_adds(node: Node) -> Dimension:
+    """By the operator's definition, padding included. Only products with weights or of matrices count."""
+    match node.operator:
+        case TransposedConvolution():
+            x, weights = node.operands[:2]
+            return product(x.shape[:-1]) * weights.type.size
+        case SumOfProducts():
+            x, weights = node.operands[:2]
+            summed = node.operator.summed_axes(x.rank, weights.rank)[1]
+            return node.output.type.size * product([weights.shape[axis] for axis in summed])
+        case Recurrent():
+            given: Operands[Any] = Operands(*node.inputs)
+            matrices = (given.weights, given.recurrent_weights, given.projection)
+            return product(given.x.shape[:2]) * sum(matrix.type.size for matrix in matrices if matrix)
+    return 0
+
+
+def label(source: Source) -> str:
+    """ONNX layers need have no name."""
+    return source.name or f"#{source.index}"
