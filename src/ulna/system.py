@@ -52,6 +52,16 @@ def level_2_cache_bytes() -> int:
     return int(size[:-1]) << 10 if size.endswith("K") else 256 << 10
 
 
+def memory_bytes() -> int:
+    """All the memory that the machine has."""
+    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+
+def is_private(status: os.stat_result) -> bool:
+    """Whether none but this user and the administrator can change a file or folder."""
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
+
+
 def peak_memory_bytes() -> int:
     """The most resident memory that this process has had."""
     lines = _read(Path("/proc/self/status")).splitlines()

@@ -14,17 +14,18 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal, NoReturn, TypeAlias
 
 from ulna.errors import ModelError, UnsupportedError
+from ulna.forking import cached_property
+from ulna.limits import MOST_ELEMENTS
 from ulna.records import Record
 
 Dimension: TypeAlias = "int | Symbolic"
 Shape: TypeAlias = "tuple[Dimension, ...]"
 Sizes: TypeAlias = Mapping[str, int]
 
-LARGEST_SIZE = 2**31 - 1
+LARGEST_SIZE = MOST_ELEMENTS
 """A symbol stands for a size from 0 to this."""
 
 

@@ -12,13 +12,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ulna import limits
 from ulna.errors import ModelError
+from ulna.forking import cached_property
 from ulna.graph.dimensions import Shape, Symbolic
 from ulna.graph.operator import Operator, Tensor
 from ulna.graph.types import DType, Element, Quantization, TensorType
@@ -115,6 +116,8 @@ class Node:
         self.serial_number = next(_serial_numbers)
         if types is None:
             types = _as_tuple(operator.infer(*(value and value.type for value in self.inputs)))
+            for type in types:
+                limits.check_tensor(type.shape, type.dtype.itemsize)
         self.outputs = tuple(Value(type, producer=self) for type in types)
 
     @property

@@ -7,6 +7,7 @@ from ulna.lowering import rules  # noqa: F401  Fills RULES.
 from ulna.lowering.context import RULES, Context, decline_unless
 from ulna.lowering.expression import load
 from ulna.lowering.primitives import Routine
+from ulna.lowering.safety import require_safe
 from ulna.lowering.views import Role, View
 
 
@@ -28,6 +29,7 @@ def lower_alone(node: Node) -> Routine:
     context = Context()
     context.views = {value: View.allocate(value.dtype, value.shape) for value in node.operands if value.data is None}
     _lower_node(context, node)
+    require_safe(context.routine)
     return context.routine
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ulna import limits
 from ulna.errors import InputError
 from ulna.graph import Graph, Shape, TensorType, require
 from ulna.graph.dimensions import assume_equal
@@ -46,11 +47,14 @@ class For(ControlFlow):
         count = 1 + self.carried
         state, fixed = arrays[1 : 1 + count], arrays[1 + count :]
         collections: list[list[Array]] = [[] for _ in self.body.outputs[count:]]
+        collected = 0
         for iteration in range(arrays[0].item()):
             if not state[0].item():
                 break
             results = run(self.body, [np.array(iteration, np.int64), *state, *fixed])
             state = results[:count]
+            collected += sum(array.nbytes for array in results[count:])
+            limits.TENSOR_BYTES.check(collected, "a loop has collected {} bytes", InputError)
             for collection, array in zip(collections, results[count:], strict=True):
                 collection.append(array)
         types = (value.type for value in self.body.outputs[count:])

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ulna.backends import Backend
 from ulna.graph import Graph, Node, Value
 from ulna.graph.dimensions import UndecidableError, collecting_assumptions
+from ulna.graph.footprint import check_limits
 from ulna.graph.rewrite import copy_nodes
 from ulna.ops.control import Deferred
 from ulna.passes import optimize
@@ -18,6 +19,7 @@ from ulna.runtime.stages import Compiled, Resumed, Sealed, Steered, Work
 
 
 def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Pipeline:
+    check_limits(graph)
     compiler = Compiler(backends)
     compiler.prepare(graph)
     partition.require_supported(compiler.assignments)

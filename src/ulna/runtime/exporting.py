@@ -10,11 +10,14 @@ from pathlib import Path
 from ulna import archive
 from ulna.errors import Error
 from ulna.graph import Graph
+from ulna.graph.footprint import check_limits
+from ulna.runtime.containment import working_to
 from ulna.runtime.loading import checked_options, checked_shapes, fix_shapes, import_graph, read_source
 
 MOST_THREADS = 256
 
 
+@working_to("export")
 def export(
     source: str | os.PathLike[str] | bytes | Graph,
     folder: str | os.PathLike[str],
@@ -60,6 +63,7 @@ def export(
     else:
         data, source_path = read_source(source)
         graph = import_graph(data, source_path, shapes, signature)
+    check_limits(graph)
     require_exportable(graph := optimize(graph))
     code, header = compile_files(graph, processor, name, options.threads, float16=float16)
 

@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from ulna import backends as backend_registry
-from ulna import cache, formats, system
+from ulna import cache, formats, limits, system
 from ulna.backends import TUNING_LEVELS, Backend, Options
 from ulna.errors import Error, InputError, ModelError
 from ulna.formats import Shapes, external
 from ulna.graph import Graph, Symbolic
 from ulna.graph.rewrite import specialize
 from ulna.runtime import stages  # noqa: F401  The cache's entries hold its records.
+from ulna.runtime.containment import working_to
 from ulna.runtime.intermediates import with_extra_outputs
 from ulna.runtime.model import CompiledModel, Model, describe
 from ulna.runtime.origin import ModelFile, Origin
@@ -28,6 +29,7 @@ from ulna.runtime.origin import ModelFile, Origin
 log = logging.getLogger("ulna")
 
 
+@working_to("load")
 def load(
     source: str | os.PathLike[str] | bytes | Graph,
     *,
@@ -83,6 +85,7 @@ def load(
     return Model(compiled, chosen, resize, origin)
 
 
+@working_to("load")
 def _compile_file(
     data: memoryview,
     path: Path | None,
@@ -92,7 +95,7 @@ def _compile_file(
     shapes: Shapes,
 ) -> CompiledModel:
     settings = [(backend.name, backend.options, backend.fingerprint()) for backend in backends]
-    key = cache.key(data, repr((settings, shapes, signature, extra_outputs)))
+    key = cache.key(data, repr((settings, shapes, signature, extra_outputs, limits.in_force())))
     compiled, other_files = cache.fetch(key) or (None, {})
     if not (compiled and external.unchanged(path and path.parent, other_files)):
         with external.recording() as other_files:
@@ -132,6 +135,7 @@ def import_graph(
     return fix_shapes(with_extra_outputs(read, extra_outputs), shapes)
 
 
+@working_to("read")
 def read_graph(data: memoryview, path: Path | None, shapes: Shapes, signature: str | None) -> Graph:
     """The graph as its importer leaves it."""
     if not isinstance(signature, str | None):
@@ -144,6 +148,7 @@ def read_graph(data: memoryview, path: Path | None, shapes: Shapes, signature: s
     return importer.read(data, shapes=shapes, signature=signature, folder=path and path.parent)
 
 
+@working_to("read")
 def fix_shapes(graph: Graph, shapes: Shapes) -> Graph:
     """Give the symbols in the named inputs their values."""
     inputs = {value.name: value for value in graph.inputs}

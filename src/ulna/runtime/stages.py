@@ -8,7 +8,6 @@ import json
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,10 +15,12 @@ import numpy as np
 from ulna import formats
 from ulna.backends import Backend, Program
 from ulna.errors import InputError, ModelError
+from ulna.forking import cached_property
 from ulna.graph import Graph, Node, Symbolic, Value
 from ulna.graph.dimensions import Sizes, substitute
 from ulna.graph.rewrite import specialize
 from ulna.records import Array, Record, decode, encode
+from ulna.runtime.containment import working_to
 from ulna.runtime.pipeline import Pipeline, Runner
 
 SPECIALIZATIONS_KEPT = 16
@@ -79,20 +80,25 @@ class Compiled(Work):
             return program.run
 
         @functools.lru_cache(SPECIALIZATIONS_KEPT)
-        def program_for(known: tuple[tuple[str, int], ...]) -> Program:
+        def runner_for(known: tuple[tuple[str, int], ...]) -> Runner:
             sizes = dict(known)
             general = program and all(sizes.values())
             if program and general and all(substitute(margin, sizes) >= 0 for margin in assumptions or ()):
-                return program
+                return program.run
             assert subgraph
             try:
-                return backend.compile(specialize(subgraph.graph, sizes))
+                with working_to("compile"):
+                    from ulna.runtime.compiling import compile_graph
+
+                    # The backend may decline at these sizes what it took in general, which leaves it to the next.
+                    remaining = backends[backends.index(backend) :]
+                    return compile_graph(specialize(subgraph.graph, sizes), remaining).start(remaining)
             except ModelError as error:
                 raise InputError(f"the model does not take inputs of these sizes: {error}") from error
 
         def run(inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
             known = tuple([(name, sizes[name]) for name in self.symbols])
-            return program_for(known).run(inputs, dict(known))
+            return runner_for(known)(inputs, dict(known))
 
         return run
 
@@ -134,7 +140,8 @@ class Resumed(Work):
             for other_shapes, values, runner in recent.copy():
                 if shapes == other_shapes and all(inputs[i].tobytes() == data for i, data in values.items()):
                     return runner(inputs, {})
-            values, runner = self._compile(inputs, backends)
+            with working_to("compile"):
+                values, runner = self._compile(inputs, backends)
             recent.appendleft((shapes, values, runner))
             return runner(inputs, {})
 

@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as binding
 
+from ulna import forking
+
+_LIBRARIES_A_LINKER = 16
+"""A linker keeps some kilobytes for each library that it ever had, so each serves a few and ends with the last."""
 _library_numbers = itertools.count()
+_lock = binding.ffi.lib._lock
+"""llvmlite holds this through each of its calls, including those that the garbage collector makes."""
+forking.hold_across_forks(_lock)
 
 
 def version() -> str:
@@ -45,14 +53,23 @@ class Library:
         builder = binding.JITLibraryBuilder().add_object_img(image).add_current_process()
         for symbol in symbols:
             builder.export_symbol(symbol)
-        self._tracker = builder.link(_linker(), f"ulna{next(_library_numbers)}")
+        with _lock:
+            number = next(_library_numbers)
+            linker = _linker(number // _LIBRARIES_A_LINKER)
+            self._tracker = builder.link(linker, f"ulna{number}")
+        weakref.finalize(self, _unload, self._tracker, linker).atexit = False
 
     def address(self, symbol: str) -> int:
         return self._tracker[symbol]
 
 
-@functools.cache
-def _linker() -> Any:
+def _unload(tracker: Any, linker: Any) -> None:
+    """The linker is an argument so that it lives until now."""
+    tracker.close()
+
+
+@functools.lru_cache(1)
+def _linker(generation: int) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     return binding.create_lljit_compiler()
@@ -68,7 +85,7 @@ def _machine(triple: str, cpu: str, features: str) -> Any:
 
 def _prepared(text: str, machine: Any) -> Any:
     """Kernels come vectorized and tiled, so all they need is their variables in registers."""
-    module = binding.parse_assembly(text)
+    module = binding.parse_assembly(text, binding.create_context())  # The global one would keep every constant.
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     passes = binding.create_new_module_pass_manager()

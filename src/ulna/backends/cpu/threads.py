@@ -68,6 +68,8 @@ class Workers:
                 self._words[Pool.WORKERS] = self.count
 
 
-@functools.cache
+_WORKERS = Workers()
+
+
 def workers() -> Workers:
-    return Workers()
+    return _WORKERS

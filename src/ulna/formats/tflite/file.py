@@ -16,6 +16,7 @@ import numpy as np
 import tflite
 from flatbuffers import flexbuffers
 
+from ulna import limits
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.tflite import weights
 from ulna.formats.translation import Layer
@@ -110,6 +111,7 @@ class StoredTensor:
         dtype = as_dtype(_PACKED[self.type_name][0] if self.type_name in _PACKED else self.type_name)
         with reading():
             shape = _vector(self.table, "Shape")
+            limits.check_tensor(shape, dtype.itemsize)
             return Element(dtype, self._quantization(len(shape)) if dtype.kind in "iu" else None).of_shape(shape)
 
     def constant(self) -> Value:
@@ -211,7 +213,10 @@ class Subgraph:
         self.inputs: list[int] = _vector(table, "Inputs")
         self.outputs: list[int] = _vector(table, "Outputs")
         self._require_tensors([*self.inputs, *self.outputs])
-        self.layers = [self._layer(position) for position in range(table.OperatorsLength())]
+        count = table.OperatorsLength()
+        require(4 * count <= len(file.data), "the .tflite file is damaged or cut short")
+        limits.NODES.check(count, "the model has {} nodes")
+        self.layers = [self._layer(position) for position in range(count)]
 
     def _layer(self, position: int) -> Layer[int]:
         table = self._table.Operators(position)

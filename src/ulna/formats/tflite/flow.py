@@ -13,12 +13,11 @@ from dataclasses import dataclass, replace
 
 import tflite
 
+from ulna.formats.tflite.calls import check_calls
 from ulna.formats.tflite.file import StoredTensor, Subgraph
 from ulna.formats.tflite.splices import join_splices
 from ulna.formats.translation import Layer
 from ulna.graph import require
-
-_DEEPEST_NESTING = 24
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,10 @@ class Effects:
 class Flow:
     """`handles` names the variable behind each of the subgraph's inputs that is a handle."""
 
-    def __init__(self, subgraph: Subgraph, handles: Mapping[int, str] | None = None, depth: int = 0) -> None:
-        require(depth <= _DEEPEST_NESTING, "the subgraphs call each other without end")
-        self.subgraph, self.given_handles, self._depth = subgraph, dict(handles or {}), depth
+    def __init__(self, subgraph: Subgraph, handles: Mapping[int, str] | None = None, *, called: bool = False) -> None:
+        if not called:
+            check_calls(subgraph)
+        self.subgraph, self.given_handles = subgraph, dict(handles or {})
         self.handles = dict(self.given_handles)
         self.variables: dict[str, Variable] = {}
         self.first: dict[str, int] = {}
@@ -121,7 +121,7 @@ class Flow:
         require(len(subgraph.inputs) == len(arguments), f"subgraph {index} does not take {len(arguments)} input(s)")
         pairs = zip(subgraph.inputs, arguments, strict=True)
         handles = {own: self.handles[key] for own, key in pairs if key is not None and key in self.handles}
-        return Flow(subgraph, handles, self._depth + 1)
+        return Flow(subgraph, handles, called=True)
 
     def _calls(self, indices: Sequence[int], arguments: Sequence[int | None], outputs: Sequence[int | None]) -> Effects:
         callees = tuple(self._callee(index, arguments) for index in indices)
