@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import llvmlite
@@ -38,12 +39,14 @@ def host() -> tuple[str, str, frozenset[str]]:
 def compile_object(text: str, triple: str, cpu: str, features: str) -> bytes:
     """Position-independent machine code for a module of IR."""
     machine = _machine(triple, cpu, features)
-    return machine.emit_object(_prepared(text, machine))
+    with _prepared(text, machine) as module:
+        return machine.emit_object(module)
 
 
 def assembly(text: str, triple: str, cpu: str, features: str) -> str:
     machine = _machine(triple, cpu, features)
-    return machine.emit_assembly(_prepared(text, machine))
+    with _prepared(text, machine) as module:
+        return machine.emit_assembly(module)
 
 
 class Library:
@@ -83,12 +86,14 @@ def _machine(triple: str, cpu: str, features: str) -> Any:
     return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
 
 
-def _prepared(text: str, machine: Any) -> Any:
+@contextlib.contextmanager
+def _prepared(text: str, machine: Any) -> Iterator[Any]:
     """Kernels come vectorized and tiled, so all they need is their variables in registers."""
-    module = binding.parse_assembly(text, binding.create_context())  # The global one would keep every constant.
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    passes = binding.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
-    return module
+    # The global context would keep every constant that it has seen.
+    with binding.create_context() as context, binding.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        passes = binding.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+        yield module
