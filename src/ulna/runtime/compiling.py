@@ -13,6 +13,7 @@ from ulna.graph.rewrite import copy_nodes
 from ulna.ops.control import Deferred
 from ulna.passes import optimize
 from ulna.runtime import partition
+from ulna.runtime.islands import dissolve_islands
 from ulna.runtime.partition import Assignment
 from ulna.runtime.pipeline import Pipeline, Stage
 from ulna.runtime.stages import Compiled, Resumed, Sealed, Steered, Work
@@ -49,6 +50,7 @@ class Compiler:
         constants = {value: value.data for value in graph.results if value.data is not None}
         slots = {value: slot for slot, value in enumerate((*graph.arguments, *constants))}
         measured = partition.measured_symbols(graph, given)
+        dissolve_islands(graph, self.assignments, measured)
         known = given | partition.symbols_of(graph.arguments)
         result_positions = {value: position for position, value in enumerate(graph.results)}
         stages, placement = [], []
