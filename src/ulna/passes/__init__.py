@@ -10,6 +10,7 @@ from ulna.passes.fold_activations import fold_activations
 from ulna.passes.fold_affine import fold_affine
 from ulna.passes.fold_constants import fold_constants
 from ulna.passes.fold_pads import fold_pads
+from ulna.passes.hoist_transposes import hoist_transposes
 from ulna.passes.integer_layers import integer_layers
 from ulna.passes.merge_clamps import merge_clamps
 from ulna.passes.merge_duplicates import merge_duplicates
@@ -19,11 +20,13 @@ from ulna.passes.recognize_activations import recognize_activations
 from ulna.passes.recognize_normalizations import recognize_normalizations
 from ulna.passes.sink_reshapes import sink_reshapes
 from ulna.passes.sink_transposes import sink_transposes
+from ulna.passes.trim_kernels import trim_kernels
 
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
     # Take away what stands between the operators that later passes look for.
     drop_identities,
     sink_transposes,
+    hoist_transposes,
     merge_reshapes,
     merge_duplicates,
     merge_clamps,
@@ -37,6 +40,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     fold_affine,
     merge_reshapes,
     fold_pads,
+    trim_kernels,
     fold_activations,
     merge_tables,
 )

@@ -48,10 +48,10 @@ def _terms_after(producer: Node, run: Affine) -> tuple[Value, Value] | None:
     if not (terms := _constants(producer)):
         return None
     (weights, bias), scale = terms, run.scale.astype(np.float32).ravel()
-    bias = _float32(np.broadcast_to(bias * scale + run.offset.ravel(), len(weights)))
+    new_bias = _float32(np.broadcast_to(bias * scale + run.offset.ravel(), len(weights)))
     if (scale == 1).all():
-        return producer.operands[1], bias
-    return _float32(weights * scale.reshape(-1, *[1] * (weights.ndim - 1))), bias
+        return producer.operands[1], new_bias
+    return _float32(weights * scale.reshape(-1, *[1] * (weights.ndim - 1))), new_bias
 
 
 def _into_reader(node: Node, uses: Uses) -> Value | None:

@@ -38,13 +38,16 @@ def rewrite_inexactly(graph: Graph, rule: Rule) -> Graph:
 
 
 def _exact_values(graph: Graph) -> set[Value]:
-    """What leads to a step, as far back as a sum of products, whose order of summation is open anyway."""
+    """All that leads to codes, which must never move. For other steps, only back to a sum of products."""
     exact: set[Value] = set()
+    before_codes: set[Value] = set()
     for node in reversed(graph.nodes):
-        inherits = not exact.isdisjoint(node.outputs) and not isinstance(node.operator, SumOfProducts)
-        if inherits or _takes_steps(node):
-            exact.update(value for value in node.operands if is_float(value.dtype))
-    return exact
+        floats, steps = [value for value in node.operands if is_float(value.dtype)], _takes_steps(node)
+        if (steps and node.outputs[0].element.quantization) or not before_codes.isdisjoint(node.outputs):
+            before_codes.update(floats)
+        elif steps or not (exact.isdisjoint(node.outputs) or isinstance(node.operator, SumOfProducts)):
+            exact.update(floats)
+    return exact | before_codes
 
 
 def _takes_steps(node: Node) -> bool:

@@ -17,7 +17,7 @@ def _merge(node: Node, _: Uses) -> Value | None:
         return None
     (x,), shape, sources = node.operands, node.output.shape, node.sources
     if x.shape != shape and x.producer and isinstance(x.operator, Reshape):
-        x, sources = x.producer.operands[0], (*x.producer.sources, *sources)
+        sources, x = (*x.producer.sources, *sources), x.producer.operands[0]
     with attributed_to(*sources):
         return x if x.shape == shape else apply(Reshape(shape), x)
 

@@ -37,7 +37,7 @@ def sink_transposes(graph: Graph) -> Graph:
 
 def _sink(node: Node, _: Uses) -> Value | None:
     if isinstance(node.operator, Transpose):
-        return _transposed(node.operands[0], node.operator.order)
+        return transposed(node.operands[0], node.operator.order)
     if len(node.outputs) != 1 or not (leader := _leading_transpose(node)) or not has_one_scale(node):
         return None
     assert isinstance(leader.operator, Transpose)
@@ -48,11 +48,11 @@ def _sink(node: Node, _: Uses) -> Value | None:
         shape, order = found
         result = apply(Reshape(shape), leader.operands[0])
     elif operator := _restated(node.operator, order, node.operands[0]):
-        result = apply(operator, *(x and _transposed(_of_rank(x, len(order)), _inverse(order)) for x in node.inputs))
+        result = apply(operator, *(x and transposed(x, _inverse(order)) for x in node.inputs))
     else:
         return None
     with attributed_to(*leader.sources):
-        return _transposed(result, order)
+        return transposed(result, order)
 
 
 def _leading_transpose(node: Node) -> Node | None:
@@ -120,14 +120,13 @@ def _reshape_first(shape: Shape, order: Order, target: Shape) -> tuple[Shape, Or
     return tuple(target[axis] for axis in stored), _inverse(stored)
 
 
-def _transposed(x: Value, order: Order) -> Value:
+def transposed(x: Value, order: Order) -> Value:
+    """With no transpose of a transpose. An x of lower rank first gains leading axes, as in broadcasting."""
+    if x.rank < len(order):
+        x = apply(Reshape((1,) * (len(order) - x.rank) + x.shape), x)
     if x.producer and isinstance(inner := x.operator, Transpose):
         x, order = x.producer.operands[0], tuple(inner.order[axis] for axis in order)
     return x if list(order) == sorted(order) else apply(Transpose(order), x)
-
-
-def _of_rank(x: Value, rank: int) -> Value:
-    return x if x.rank == rank else apply(Reshape((1,) * (rank - x.rank) + x.shape), x)
 
 
 def _inverse(order: Sequence[int]) -> Order:
