@@ -119,12 +119,9 @@ class Compilation:
                 return emit_reduce(kernel, primitive, by_rows=by_rows)
             case MatrixProduct():
                 return emit_matrix_product(kernel, primitive, by_rows=by_rows)
-            case Convolution():
-                return ConvolutionKernel(kernel, primitive, self.recipes.dot(primitive.input.dtype)).emit()
-            case Depthwise():
-                return DepthwiseKernel(
-                    kernel, primitive, self.recipes.dot(primitive.input.dtype, depthwise=True)
-                ).emit()
+            case Convolution() | Depthwise():
+                emitter = ConvolutionKernel if isinstance(primitive, Convolution) else DepthwiseKernel
+                return emitter(kernel, primitive, self.recipes.dot_for(primitive, primitive.input.dtype)).emit()
         raise NotImplementedError(type(primitive))
 
     def _feed(self, consumer: Contraction, border: Border) -> Feed:

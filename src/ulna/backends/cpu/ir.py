@@ -7,6 +7,7 @@ arithmetic on them folds, so the same code serves extents that are known and ext
 from __future__ import annotations
 
 import contextlib
+import functools
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ def is_real(dtype: DType) -> bool:
     return dtype.kind == "f" and dtype.itemsize > 2
 
 
+@functools.cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     scalar = "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
     if is_real(dtype):
@@ -34,21 +36,19 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
-@dataclass(frozen=True, eq=False)
 class Value:
     """A scalar, or a vector of `lanes`. An operation on one of each repeats the scalar."""
 
-    function: Function
-    name: str
-    dtype: DType
-    lanes: int = 1
+    __slots__ = ("dtype", "function", "lanes", "name", "type")
 
-    @property
-    def type(self) -> str:
-        return type_name(self.dtype, self.lanes)
+    def __init__(self, function: Function, name: str, dtype: DType, lanes: int = 1) -> None:
+        self.function, self.name, self.dtype, self.lanes = function, name, dtype, lanes
+        self.type = type_name(dtype, lanes)
 
-    def __str__(self) -> str:
+    def __format__(self, _: str = "") -> str:
         return f"{self.type} {self.name}"
+
+    __str__ = __format__
 
     def _emit(self, instruction: str, dtype: DType | None = None, lanes: int | None = None) -> Value:
         return self.function.value(instruction, self.dtype if dtype is None else dtype, lanes or self.lanes)
@@ -58,6 +58,8 @@ class Value:
 
     def matched(self, *others: Number) -> list[Value]:
         """This and the others, as values with the same number of lanes."""
+        if len(others) == 1 and type(other := others[0]) is Value and other.lanes == self.lanes:
+            return [self, other]
         values = [self, *(o if isinstance(o, Value) else self.function.constant(o, self.dtype) for o in others)]
         lanes = max(value.lanes for value in values)
         return [value.splat(lanes) for value in values]
@@ -176,7 +178,7 @@ class Value:
         """The same bits, in as many lanes as they fill."""
         dtype = np.dtype(to)
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
-        return self._emit(f"bitcast {self} to {type_name(dtype, lanes)}", dtype, lanes)
+        return self if dtype == self.dtype else self._emit(f"bitcast {self} to {type_name(dtype, lanes)}", dtype, lanes)
 
     def splat(self, lanes: int) -> Value:
         if self.lanes == lanes:
@@ -255,6 +257,11 @@ class Pointer:
         value = value if isinstance(value, Value) else self.function.constant(value, self.dtype)
         self.function.emit(f"store {value.cast(np.uint8) if value.dtype == BOOL else value}, {self}, align 1")
 
+    def prefetch(self) -> None:
+        """Start bringing the address into the level 2 cache. It need not be valid."""
+        self.function.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.function.emit(f"call void @llvm.prefetch.p0({self}, i32 0, i32 2, i32 1)")
+
     def load_pointer(self, dtype: DTypeLike) -> Pointer:
         return self.function.pointer(f"load ptr, {self}", np.dtype(dtype))
 
@@ -304,8 +311,10 @@ class Function:
         return f"v{self._count}"
 
     def value(self, instruction: str, dtype: DType, lanes: int = 1) -> Value:
-        self.emit(f"%{(name := self._fresh())} = {instruction}")
-        return Value(self, f"%{name}", dtype, lanes)
+        self._count += 1
+        name = f"%v{self._count}"
+        self._lines.append(f"{name} = {instruction}")
+        return Value(self, name, dtype, lanes)
 
     def pointer(self, instruction: str, dtype: DType) -> Pointer:
         return Pointer(self, self.value(instruction, dtype).name, dtype)

@@ -16,7 +16,7 @@ from ulna.backends.cpu.recipes.portable import Recipes
 from ulna.graph.types import code_range, is_float
 from ulna.lowering.expression import load
 from ulna.lowering.fusion import fuse
-from ulna.lowering.primitives import Contraction, Depthwise, Map, Reduce, Repeat, Routine, Task, tasks
+from ulna.lowering.primitives import Contraction, Map, Reduce, Repeat, Routine, Task, tasks
 from ulna.lowering.views import Buffer, Role, View
 from ulna.ops.windows import Padding, Window
 
@@ -60,9 +60,7 @@ class Staging:
     def _with_staging(self, primitive: Contraction) -> list[Map | Contraction]:
         view, window, zero_point = primitive.input, primitive.window, primitive.zero_point
         halved = self._float16 and is_float(view.dtype) and _fits_float16(primitive)
-        dot = self._recipes.dot(
-            np.dtype(np.float16) if halved else view.dtype, depthwise=isinstance(primitive, Depthwise)
-        )
+        dot = self._recipes.dot_for(primitive, np.dtype(np.float16) if halved else view.dtype)
         # Wide types hold the input less its zero point. Bytes are only moved to the other signedness.
         shift = zero_point if dot.input.itemsize > 1 else code_range(view.dtype)[0] - code_range(dot.input)[0]
         reads_past_end = view.shape[3] % dot.depth != 0 and view.buffer.role is not Role.TEMPORARY

@@ -11,6 +11,7 @@ import numpy as np
 from ulna.backends.cpu.ir import INT64, Function, Pointer, Value, Variable
 from ulna.backends.cpu.targets import Target
 from ulna.graph.types import DType
+from ulna.lowering.primitives import Contraction, Depthwise
 from ulna.lowering.quantized import Requantization
 from ulna.records import Array
 
@@ -127,6 +128,10 @@ class Recipes:
     def dot(self, input: DType, *, depthwise: bool = False) -> Dot:
         """The input is float16 only on a target that has such arithmetic."""
         return Dot() if input == np.float32 else WideningDot()
+
+    def dot_for(self, primitive: Contraction, input: DType) -> Dot:
+        """The step for a layer with an input of that type. It must be the same again for the step's own type."""
+        return self.dot(input, depthwise=isinstance(primitive, Depthwise))
 
     def requantizer(self, requantization: Requantization, reach: Array) -> Requantizer | None:
         """`reach` bounds the magnitude of each channel's sums."""

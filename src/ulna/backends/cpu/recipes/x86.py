@@ -9,17 +9,19 @@ import numpy as np
 from ulna.backends.cpu.ir import Function, Pointer, Value, concatenate
 from ulna.backends.cpu.recipes.portable import Dot, HardwareHalves, Recipes, Requantizer
 from ulna.graph.types import DType
+from ulna.lowering.primitives import Contraction, Convolution
 from ulna.lowering.quantized import Requantization
 from ulna.ops.rounding import Rounding, fixed_point
 from ulna.records import Array
 
 _PAIR_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+_BYTE_PAIR_PRODUCTS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 _PACKS = {4: "sse2.packssdw.128", 8: "avx2.packssdw", 16: "avx512.packssdw.512"}
 """LLVM's names, by the lanes of int32."""
 
 
 class PairDot(Dot):
-    """`vpmaddwd`: two products of int16 in each lane. The 8-bit `vpmaddubsw` saturates, so it cannot be exact."""
+    """`vpmaddwd`: two products of int16 in each lane."""
 
     depth = 2
     input = weight = np.dtype(np.int16)
@@ -55,6 +57,18 @@ class QuadDot(Dot):
         return _vnni("vpdpbusd", sums, inputs, weights)
 
 
+class NarrowQuadDot(QuadDot):
+    """`vpmaddubsw`, then `vpmaddwd` by ones. Only for weights so small that the first cannot saturate."""
+
+    LARGEST_WEIGHT = 64
+    spare_registers = 3
+
+    def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        name = f"llvm.x86.{_BYTE_PAIR_PRODUCTS[sums.lanes]}"
+        pairs = sums.function.call(name, np.int16, 2 * sums.lanes, inputs, weights)
+        return PairDot().accumulate(sums, pairs, sums.function.constant(1, np.int16, pairs.lanes))
+
+
 def _vnni(instruction: str, sums: Value, inputs: Value, weights: Value) -> Value:
     """LLVM has one name for both encodings, and every version accepts operands typed as int32."""
     name = f"llvm.x86.avx512.{instruction}.{32 * sums.lanes}"
@@ -63,8 +77,7 @@ def _vnni(instruction: str, sums: Value, inputs: Value, weights: Value) -> Value
 
 def _low_products(left: Value, right: Value) -> Value:
     """`vpmuldq`: the 64-bit products of the even int32 lanes."""
-    wide_left, wide_right = ((value.bitcast(np.int64) << 32) >> 32 for value in (left, right))
-    return wide_left * wide_right
+    return ((left.bitcast(np.int64) << 32) >> 32) * ((right.bitcast(np.int64) << 32) >> 32)
 
 
 def _odd_lanes(value: Value) -> Value:
@@ -160,6 +173,13 @@ class MergedRequantizer(Requantizer):
 class SseRecipes(Recipes):
     def dot(self, input: DType, *, depthwise: bool = False) -> Dot:
         return Dot() if input == np.float32 else PairDot()
+
+    def dot_for(self, primitive: Contraction, input: DType) -> Dot:
+        dot = super().dot_for(primitive, input)
+        if input.itemsize == 1 and isinstance(primitive, Convolution) and not isinstance(dot, QuadDot):
+            largest = max(primitive.weights.max(), -primitive.weights.min())
+            return NarrowQuadDot() if largest <= NarrowQuadDot.LARGEST_WEIGHT else dot
+        return dot
 
     def requantizer(self, requantization: Requantization, reach: Array) -> Requantizer | None:
         if requantization.rounding is not Rounding.TWICE:
