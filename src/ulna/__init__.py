@@ -13,7 +13,7 @@ from ulna.runtime.exporting import export
 from ulna.runtime.saving import save
 
 if TYPE_CHECKING:
-    from ulna import builder
+    from ulna import builder, compute
     from ulna.insight import compare, inspect, profile, watch
 
 __version__ = "0.1.0"
@@ -29,6 +29,7 @@ __all__ = [
     "UnsupportedError",
     "builder",
     "compare",
+    "compute",
     "export",
     "inspect",
     "load",
@@ -40,8 +41,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """These import every operator, which a program that only runs a cached model never needs."""
-    if name == "builder":
-        return importlib.import_module(f"{__name__}.builder")
+    if name in ("builder", "compute"):
+        return importlib.import_module(f"{__name__}.{name}")
     if name in ("compare", "inspect", "profile", "watch"):
         return getattr(importlib.import_module(f"{__name__}.insight"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -43,6 +43,10 @@ class Support:
         return self.reason is None
 
 
+class BackendError(Error):
+    """A plug-in is at fault. If `compile` raises this, the backend declines every node from then on."""
+
+
 class Program(ABC):
     """A compiled graph. It is immutable to its callers, and many threads may run it at once."""
 
@@ -81,8 +85,11 @@ class Backend(ABC):
     def restore(self, saved: Record) -> Program:
         raise NotImplementedError
 
-    def fingerprint(self) -> str:
-        """What a saved program depends on besides its graph and the options: the device, the compiler."""
+    def fingerprint(self) -> str | None:
+        """What a saved program depends on besides its graph and the options: the device, the compiler.
+
+        With None, a model that names this backend is not cached.
+        """
         return ""
 
 
@@ -95,6 +102,11 @@ _BUILT_IN = {
 
 def create(name: str, options: Options) -> Backend:
     if name not in _BUILT_IN:
-        raise Error(f"there is no backend {name!r}; the backends are {', '.join(_BUILT_IN)}")
+        from ulna.backends import plugins  # Reading every package's metadata takes longer than a warm start.
+
+        if name not in (installed := plugins.names()):
+            known = ", ".join(dict.fromkeys([*_BUILT_IN, *installed]))
+            raise Error(f"there is no backend {name!r}; the backends are {known}")
+        return plugins.create(name, options)
     module, class_name = _BUILT_IN[name]
     return getattr(importlib.import_module(module), class_name)(options)

@@ -65,6 +65,10 @@ class Value:
         return self.type.element
 
     @property
+    def quantization(self) -> Quantization | None:
+        return self.type.quantization
+
+    @property
     def operator(self) -> Operator | None:
         """The operator that made this value."""
         return self.producer.operator if self.producer else None

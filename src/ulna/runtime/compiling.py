@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from ulna.backends import Backend
+from ulna.backends import Backend, BackendError
 from ulna.graph import Graph, Node, Value
 from ulna.graph.dimensions import UndecidableError, collecting_assumptions
 from ulna.graph.footprint import check_limits
@@ -20,11 +20,19 @@ from ulna.runtime.stages import Compiled, Resumed, Sealed, Steered, Work
 
 
 def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Pipeline:
+    try:
+        return placed(graph, backends).pipeline(graph, set())
+    except BackendError:  # That backend now declines every node.
+        return compile_graph(graph, backends)
+
+
+def placed(graph: Graph, backends: Sequence[Backend]) -> Compiler:
+    """A compiler that has a backend for every node, or else `UnsupportedError`."""
     check_limits(graph)
     compiler = Compiler(backends)
     compiler.prepare(graph)
     partition.require_supported(compiler.assignments)
-    return compiler.pipeline(graph, set())
+    return compiler
 
 
 class Compiler:

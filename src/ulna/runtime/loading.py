@@ -96,7 +96,8 @@ def _compile_file(
 ) -> CompiledModel:
     settings = [(backend.name, backend.options, backend.fingerprint()) for backend in backends]
     key = cache.key(data, repr((settings, shapes, signature, extra_outputs, limits.in_force())))
-    compiled, other_files = cache.fetch(key) or (None, {})
+    is_cached = all(fingerprint is not None for _, _, fingerprint in settings)
+    compiled, other_files = (is_cached and cache.fetch(key)) or (None, {})
     if not (compiled and external.unchanged(path and path.parent, other_files)):
         with external.recording() as other_files:
             compiled = compile_model(import_graph(data, path, shapes, signature, extra_outputs), backends)
@@ -105,7 +106,8 @@ def _compile_file(
         if any(open_axes.values()):
             inputs = tuple(replace(spec, open_axes=open_axes.get(spec.name, ())) for spec in compiled.inputs)
             compiled = replace(compiled, inputs=inputs, original=np.array(data, np.uint8))
-        cache.store(key, (compiled, other_files))
+        if is_cached:
+            cache.store(key, (compiled, other_files))
     return compiled
 
 
