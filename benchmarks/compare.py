@@ -91,6 +91,10 @@ def main(folder, patterns, thread_counts, choices, openvino, seconds, chart):
         )
         for choice in choices
     }
+    try:
+        notes = [report.opencl_device()] if any("opencl" in choice.split(",") for choice in choices) else []
+    except ulna.Error as error:
+        raise click.ClickException(str(error)) from error
     rows = []
     for threads in thread_counts:
         for path, described in models.items():
@@ -100,7 +104,7 @@ def main(folder, patterns, thread_counts, choices, openvino, seconds, chart):
             rows.append(report.Row(path.name, threads, milliseconds, tuple(ours)))
             for name, error in errors.items():
                 click.echo(f"  {name}: {error}", err=True)
-    click.echo(report.markdown(rows))
+    click.echo(report.markdown(rows, notes))
     if chart:
         chart.write_text(report.chart(rows))
     if any(name not in row.milliseconds for row in rows for name in ours):

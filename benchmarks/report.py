@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 from ulna import system
+from ulna.backends.opencl import devices
 
 DISTRIBUTIONS = {"LiteRT": "ai-edge-litert", "ONNX Runtime": "onnxruntime", "OpenVINO": "openvino"}
 COLOURS = ["#2a6fbb", "#e08a1e", "#3c9d6b", "#9a5fb5"]
@@ -37,11 +38,20 @@ def hardware():
     return f"{processors} ({platform.machine()}), {system.usable_cores()} usable core(s)"
 
 
-def markdown(rows):
+def opencl_device():
+    device = devices.choose(None)
+    text = f"opencl ran on {device.name} ({device.platform} {device.driver}), whatever the thread count"
+    if device.kind != "CPU":
+        return f"{text}."
+    return f"{text}. That is a CPU device, as PoCL is: its times say nothing about a GPU."
+
+
+def markdown(rows, notes=()):
     peers = [name for name in DISTRIBUTIONS if any(name in row.milliseconds for row in rows)]
     versions = [f"Python {platform.python_version()}", f"Ulna {version('ulna')}"]
     versions += [f"{name} {version(DISTRIBUTIONS[name])}" for name in peers]
     lines = [f"{hardware()}. {', '.join(versions)}.", "Median milliseconds; the speed-up is over the fastest peer."]
+    lines += notes
     engines = [*rows[0].ours, *peers]
     for threads in dict.fromkeys(row.threads for row in rows):
         chosen = [row for row in rows if row.threads == threads]

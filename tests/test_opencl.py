@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -155,6 +156,17 @@ def test_the_tuner_saves_the_fastest_tiling_and_measures_once(baseline, tmp_path
     assert (launch.items, launch.group) == (fastest.items, fastest.group)
     ulna.load(DENSE, backends=["opencl"], tuning="normal", tuning_file=path)
     assert len(tried[1]) > len(tried[0])
+
+
+@pytest.mark.whole_table
+def test_the_benchmark_says_what_kind_of_device_it_timed(device, tmp_path):
+    (tmp_path / "dense.tflite").write_bytes(DENSE)
+    script = Path(__file__).parents[1] / "benchmarks/compare.py"
+    command = [sys.executable, script, tmp_path, "--seconds=0", "--backends=cpu", "--backends=opencl"]
+    table = subprocess.check_output(command, text=True)
+    assert "| Ulna (cpu) | Ulna (opencl) | LiteRT |" in table
+    assert f"opencl ran on {device.name}" in table
+    assert ("is a CPU device" in table) == (device.kind == "CPU")
 
 
 def test_each_level_tries_all_that_the_one_below_does():

@@ -61,7 +61,9 @@ TILINGS = [Tiling(1, 1, 8), Tiling(1, 8, 16), Tiling(2, 2, 32), Tiling(8, 8, 64)
 
 
 @pytest.mark.parametrize(
-    "tiling", [Tiling(4, 4, 64), *(pytest.param(each, marks=pytest.mark.whole_table) for each in TILINGS)], ids=str
+    "tiling",
+    [Tiling(4, 4, 64), *(pytest.param(each, marks=pytest.mark.whole_table) for each in TILINGS)],
+    ids="{0.lanes}x{0.rows}".format,
 )
 def test_no_tiling_needs_to_divide_its_shape(baseline, tiling):  # noqa: F811
     window = Window((2, 3), (2, 1), (1, 2), ((1, 0), (2, 3)))
