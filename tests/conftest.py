@@ -13,6 +13,7 @@ def private_cache(tmp_path_factory):
     """Tests never read or fill the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ULNA_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("POCL_CACHE_DIR", str(tmp_path_factory.mktemp("pocl")))
         yield
 
 
