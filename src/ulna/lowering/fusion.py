@@ -122,6 +122,8 @@ def _fused(producer: Primitive, consumer: Map, *, may_reshape: bool = False) -> 
             return _fused(reshaped, consumer)
         aligned = _reshaped(consumer, seen, middle) if may_reshape else None
         return _fused(producer, aligned) if aligned else None
+    if any((view.buffer, view.offset) == (consumer.output.buffer, consumer.output.offset) for view in producer.reads()):
+        return None  # It would update a buffer in place, and positions may be computed twice.
     if isinstance(producer, Contraction) and consumer.output.strides[-1] not in (0, 1):
         return None
 

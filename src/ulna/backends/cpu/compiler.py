@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -121,7 +122,9 @@ class Compilation:
                 return emit_matrix_product(kernel, primitive, by_rows=by_rows)
             case Convolution() | Depthwise():
                 emitter = ConvolutionKernel if isinstance(primitive, Convolution) else DepthwiseKernel
-                return emitter(kernel, primitive, self.recipes.dot_for(primitive, primitive.input.dtype)).emit()
+                dot = self.recipes.dot_for(primitive, primitive.input.dtype)
+                with self.recipes.flushing_subnormals(kernel) if dot.sum.kind == "f" else contextlib.nullcontext():
+                    return emitter(kernel, primitive, dot).emit()
         raise NotImplementedError(type(primitive))
 
     def _feed(self, consumer: Contraction, border: Border) -> Feed:

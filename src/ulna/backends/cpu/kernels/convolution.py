@@ -25,6 +25,7 @@ from ulna.lowering.primitives import Convolution
 from ulna.lowering.views import View
 from ulna.records import Array
 
+PREFETCHED_BYTES = 64 << 10
 UNROLLED_GROUPS = 16
 """A depth of at most this many groups has no loop."""
 
@@ -52,6 +53,21 @@ class PixelPosition(Position):
 
     def at_channels(self, first: Index, count: int) -> PixelPosition:
         return replace(self, coordinates={**self.coordinates, 3: first}, lane_axis=3, lanes=count)
+
+
+class Prefetcher:
+    """Fetches the weights of the next call, which follow this one's, evenly over the whole of this one.
+
+    Otherwise a call's first tile waits for all of its weights to come from memory.
+    """
+
+    def __init__(self, following: Pointer, weights_per_turn: int, tiles: Index) -> None:
+        self.start, self.offset = following.to(np.uint8), Variable(following.function.index(0))
+        self.pace = (tiles + (weights_per_turn * following.dtype.itemsize - 1)) // tiles
+
+    def advance(self) -> None:
+        (self.start + self.offset.value).prefetch()
+        self.offset.value += self.pace
 
 
 def choose_tile(
@@ -88,6 +104,9 @@ class ConvolutionKernel:
         self.extra = int(self.excess.any())
         self.pixels, self.vectors = choose_tile(kernel.recipes, dot, self.height, self.width, self.channels, self.extra)
         self.full_panels, self.last_channels = divmod(self.channels, self.vectors * self.lanes)
+        self.panel_size = self.groups * (self.vectors + self.extra) * self.lanes * dot.depth
+        usual = max(4 if self.pixels * self.vectors <= 8 else 2, dot.groups_per_load)
+        self.unrolled = self.groups_per_run if self.groups_per_run < 8 else usual
 
     def _find_runs(self) -> None:
         """Split a window's inputs into contiguous runs of `run` elements, which `outer` loops step through."""
@@ -105,6 +124,11 @@ class ConvolutionKernel:
         weight_bytes = self._pack()
         width = kernel.size(self.width)
         end = kernel.end_row * width
+        self.prefetcher = None
+        if weight_bytes >= PREFETCHED_BYTES and self.groups > UNROLLED_GROUPS and self.pixels > 3:
+            tiles = (end - kernel.first_row * width + (self.pixels - 1)) // self.pixels
+            following = self.weights + kernel.end_panel * self.panel_size
+            self.prefetcher = Prefetcher(following, self.panel_size // self.groups * self.unrolled, tiles)
         with kernel.loop(kernel.first_row * width, end, self.pixels) as first:
             tile = list(self._tile(first, end))
             if self.full_panels:
@@ -188,9 +212,11 @@ class ConvolutionKernel:
         starts = [self.dot.rearrange([bias] * len(tile)) for bias in biases]
         sums = [[Variable(start) for start in row] for row in zip(*starts, strict=True)]
         group_size = lanes * self.dot.depth
-        weights = self.weights + panel * (self.groups * (self.vectors + self.extra) * group_size)
+        weights = self.weights + panel * self.panel_size
         for offset, group, count in self._depth_loops():
             windows, packed = [start + offset for _, start in tile], weights + group * (len(biases) * group_size)
+            if self.prefetcher:
+                self.prefetcher.advance()
             for step in range(0, count, self.dot.groups_per_load):
                 inputs = [start + step * self.dot.depth for start in windows]
                 self._multiply(sums, inputs, packed + step * len(biases) * group_size, count - step)
@@ -211,7 +237,7 @@ class ConvolutionKernel:
 
     def _depth_loops(self) -> Iterator[tuple[Index, Index, int]]:
         """Stretches of the depth: an offset in the window, the number of its first group, and how many it has."""
-        kernel, per_run = self.kernel, self.groups_per_run
+        kernel, per_run, unrolled = self.kernel, self.groups_per_run, self.unrolled
         if self.groups <= UNROLLED_GROUPS:
             for number, taps in enumerate(np.ndindex(*(count for count, _ in self.outer))):
                 steps = (tap * kernel.size(step) for tap, (_, step) in zip(taps, self.outer, strict=True))
@@ -223,8 +249,6 @@ class ConvolutionKernel:
             for count, step in self.outer:
                 tap = loops.enter_context(kernel.loop(0, count))
                 offset, run = offset + tap * kernel.size(step), run * count + tap
-            usual = max(4 if self.pixels * self.vectors <= 8 else 2, self.dot.groups_per_load)
-            unrolled = per_run if per_run < 8 else usual
             with kernel.loop(0, per_run - per_run % unrolled, unrolled) as group:
                 yield offset + group * self.dot.depth, run * per_run + group, unrolled
             if rest := per_run % unrolled:

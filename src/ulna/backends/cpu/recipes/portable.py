@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, TypeAlias
 
 import numpy as np
@@ -170,6 +171,11 @@ class Recipes:
         bits = (magnitude < (113 << 23)).select(subnormal, normal.minimum(0x7C00))
         bits = (magnitude <= 0x7F800000).select(bits, 0x7E00)
         return (bits | ((word >> 16) & 0x8000)).cast(np.uint16).cast(np.float16)
+
+    @contextlib.contextmanager
+    def flushing_subnormals(self, function: Function) -> Iterator[None]:
+        """Around a float contraction: take subnormals as zero, if the processor may be slow on them."""
+        yield
 
     def pause(self, function: Function) -> None:
         """Tell the core that this is a spin loop."""

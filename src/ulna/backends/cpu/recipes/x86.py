@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -18,6 +19,7 @@ _PAIR_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.5
 _BYTE_PAIR_PRODUCTS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 _PACKS = {4: "sse2.packssdw.128", 8: "avx2.packssdw", 16: "avx512.packssdw.512"}
 """LLVM's names, by the lanes of int32."""
+_FLUSH_TO_ZERO, _SUBNORMALS_ARE_ZERO = 1 << 15, 1 << 6
 
 
 class PairDot(Dot):
@@ -214,6 +216,18 @@ class Avx2Recipes(SseRecipes, HardwareHalves):
         if input == np.float32 or self.vnni not in self.target.features:
             return super().dot(input)
         return QuadDot() if input.itemsize == 1 and not depthwise else FusedPairDot()
+
+    @contextlib.contextmanager
+    def flushing_subnormals(self, function: Function) -> Iterator[None]:
+        """Dead channels of trained models are full of them, and each costs an Intel core a microcode assist."""
+        function.declarations |= {f"declare void @llvm.x86.sse.{verb}mxcsr(ptr)" for verb in ("st", "ld")}
+        with function.at_entry():
+            saved, changed = (function.pointer("alloca i32", np.dtype(np.int32)) for _ in range(2))
+        function.emit(f"call void @llvm.x86.sse.stmxcsr({saved})")
+        changed.store(saved.load() | _FLUSH_TO_ZERO | _SUBNORMALS_ARE_ZERO)
+        function.emit(f"call void @llvm.x86.sse.ldmxcsr({changed})")
+        yield
+        function.emit(f"call void @llvm.x86.sse.ldmxcsr({saved})")
 
     def look_up_bytes(self, table: Pointer, indices: Value) -> Value | None:
         """Sixteen rows of sixteen entries, two rows to each `vpshufb`, which gives zero for a set top bit."""
