@@ -12,6 +12,7 @@ from ulna.backends.cpu.compiler import Compilation
 from ulna.graph import Element, Graph, Quantization
 from ulna.graph.nodes import constant, placeholder
 from ulna.graph.rewrite import apply
+from ulna.ops.cast import Cast
 from ulna.ops.linear import Convolution, MatMul
 from ulna.ops.windows import Window
 
@@ -38,7 +39,7 @@ CORES = {
 
 
 def convolution(dtype, width, channels, size=1, *, depthwise=False):
-    """A layer on a square image, followed by ReLU6."""
+    """A layer on a square image, followed by ReLU6. In float16 it stores that type, as it would for a next layer."""
     random, quantized = np.random.default_rng(0), dtype.endswith("int8")
     element = Element(np.dtype(dtype), Quantization(0.05, 3)) if quantized else Element(np.dtype(np.float32))
     x = placeholder(element.of_shape((1, width, width, channels)))
@@ -46,7 +47,8 @@ def convolution(dtype, width, channels, size=1, *, depthwise=False):
     scales = Quantization(0.001, 100 if dtype == "uint8" else 0) if quantized else None
     bias = np.ones(channels, np.int32 if quantized else np.float32)
     layer = Convolution(Window.valid((size, size)), channels if depthwise else 1, result=element, bounds=(0.0, 6.0))
-    return Graph([x], [apply(layer, x, constant(weights, scales), constant(bias))])
+    y = apply(layer, x, constant(weights, scales), constant(bias))
+    return Graph([x], [apply(Cast(Element(np.dtype(dtype))), y) if dtype == "float16" else y])
 
 
 def matrix_product(size):
@@ -69,12 +71,12 @@ def products(instructions):
     return sum(PRODUCTS.get("".join(match.groups()), 0) for match in found if match)
 
 
-def inner_loop(graph, target, float16=False):
-    """The instructions of the loop that has the most multiply-adds and no loop inside it."""
+def inner_loops(graph, target, float16=False):
+    """The instructions of each loop that has multiply-adds and no loop inside it."""
     compilation = Compilation(graph, targets.named(target), float16=float16)
     text = llvm.assembly(ir.module(compilation.kernels), *compilation.target.machine)
     loops = re.finditer(r"^(\.LBB\w+):.*\n((?:\t.*\n)*?\t(?:b\.\w+|cbn?z)\s.*\1)$", text, re.MULTILINE)
-    return max(([line.strip() for line in loop[2].splitlines()] for loop in loops), key=products)
+    return list(filter(products, (re.findall(r"^\t(\w.*)", loop[2], re.MULTILINE) for loop in loops)))
 
 
 def spills(instructions):
@@ -99,7 +101,7 @@ def main(program, names):
     for name in names or CORES:
         for dtype, peak in CORES[name].peaks.items():
             for layer, graph in layers(dtype):
-                loop = inner_loop(graph, name, dtype == "float16")
+                loop = max(inner_loops(graph, name, dtype == "float16"), key=products)
                 rate = products(loop) / cycles(loop, CORES[name], program)
                 cells = name, dtype, layer, f"{rate:.1f}", peak, f"{rate / peak:.0%}", len(spills(loop))
                 click.echo(f"| {' | '.join(map(str, cells))} |")

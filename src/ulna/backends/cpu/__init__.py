@@ -6,7 +6,7 @@ Loading from the cache needs only `plan`, `schedule` and `program`, so the compi
 from __future__ import annotations
 
 from ulna.backends import Backend, Options, Program, Support
-from ulna.backends.cpu import llvm, selection
+from ulna.backends.cpu import llvm, selection, targets
 from ulna.backends.cpu.plan import Plan
 from ulna.backends.cpu.program import CpuProgram
 from ulna.errors import UnsupportedError
@@ -21,6 +21,8 @@ class CpuBackend(Backend):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.target = selection.runnable(options.target)
+        if options.float16:
+            targets.check_float16(self.target)
 
     def supports(self, node: Node) -> Support:
         from ulna.lowering.lower import lower_alone

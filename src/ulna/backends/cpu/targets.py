@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from dataclasses import dataclass, replace
 
 from ulna import system
@@ -47,6 +48,8 @@ _SWITCHES = {
     "x86_64": ["+fast-variable-perlane-shuffle"],
     # A core's name brings SVE with it, which many kernels and hypervisors leave turned off.
     "aarch64": ["-sve"],
+    # Without this a multiplication by lane and its addition stay apart, and need a register between them.
+    "armv7": ["-slowfpvmlx"],
 }
 
 _X86_V2 = _features("ssse3 sse4.1 sse4.2 popcnt")
@@ -143,6 +146,12 @@ def host() -> Target:
     else:
         features = frozenset()
     return Target(triple, cpu, features, NATIVE, "this machine", system.level_2_cache_bytes())
+
+
+def check_float16(target: Target) -> None:
+    """Say in the log if that option can have no effect."""
+    if "fullfp16" not in target.features:
+        logging.getLogger("ulna").info("target %s has no float16 arithmetic, so it computes in float32", target.name)
 
 
 def proven(target: Target) -> Target:

@@ -8,12 +8,14 @@ from ulna.backends.cpu.export import arithmetic
 from ulna.backends.cpu.export.entries import module_text
 from ulna.backends.cpu.export.header import header_text
 from ulna.backends.cpu.export.layout import Layout
-from ulna.backends.cpu.targets import Target
+from ulna.backends.cpu.targets import Target, check_float16
 from ulna.graph import Graph
 
 
 def compile_files(graph: Graph, target: Target, name: str, threads: int, *, float16: bool) -> tuple[bytes, str]:
     """The object and the header for a static graph of nodes that lower. `name` is a C identifier."""
+    if float16:
+        check_float16(target)
     compilation = Compilation(Graph(graph.arguments, graph.results), target, float16=float16)
     layout = Layout(graph, compilation.plan_without_code(), target, threads)
     text = module_text(compilation, layout, name)

@@ -1,7 +1,7 @@
 """The kernel of `Depthwise`: a tile of neighbouring pixels by one vector of input channels.
 
-Neighbours share input columns, so each is loaded once for the tile. Where the target multiplies pairs,
-taps are paired down a column, and then along the row that is left over.
+Neighbours share input columns, so each is loaded once for the tile. Where the target multiplies several
+at once, taps are grouped down a column, and then along a single row that is left over.
 """
 
 from __future__ import annotations
@@ -23,30 +23,32 @@ from ulna.lowering.primitives import Depthwise
 Tap = tuple[int, int]
 UNROLLED_PRODUCTS = 400
 """The most that a tile may have, which makes tiles of large windows narrow."""
-WIDEST_TILE = 12
+LOADS_AHEAD = 6
+"""How many loads a scheduler may put before the products that use them."""
+WIDEST_TILE = 8
 """More pixels would save hardly any loads, and leave too few registers for the weights."""
 
 
 def group_taps(size: tuple[int, ...], depth: int) -> list[tuple[Tap, ...]]:
-    """The taps in groups of `depth`, 1 or 2. A tap that stands twice has its weight only the first time."""
+    """The taps in groups of `depth`. A tap that stands twice has its weight only the first time."""
     height, width = size
-    if depth == 1:
-        return [((y, x),) for y in range(height) for x in range(width)]
-    groups: list[tuple[Tap, ...]] = [((y, x), (y + 1, x)) for y in range(0, height - 1, 2) for x in range(width)]
-    if height % 2:
-        lefts = [max(min(x, width - 2), 0) for x in range(0, width, 2)]
-        groups += [((height - 1, x), (height - 1, min(x + 1, width - 1))) for x in lefts]
+    rows, slots = height - (height % depth == 1), range(depth)
+    corners = [(y, x) for y in range(0, rows, depth) for x in range(width)]
+    groups = [tuple((min(y + slot, rows - 1), x) for slot in slots) for y, x in corners]
+    if rows < height:
+        lefts = [max(min(x, width - depth), 0) for x in range(0, width, depth)]
+        groups += [tuple((rows, min(x + slot, width - 1)) for slot in slots) for x in lefts]
     return groups
 
 
 class DepthwiseKernel:
-    """For a primitive that `staging` has prepared: one image, no padding, contiguous channels, no zero point."""
+    """For a primitive that `staging` has prepared: one image, no padding, contiguous channels."""
 
     def __init__(self, kernel: Kernel, primitive: Depthwise, dot: Dot) -> None:
         self.kernel, self.primitive, self.dot = kernel, primitive, dot
         self.stage = OutputStage(kernel, primitive, dot)
         self.taps = group_taps(primitive.window.size, dot.depth)
-        self.block = kernel.recipes.vector_bytes // dot.input.itemsize
+        self.block = dot.block(kernel.recipes.vector_bytes)
         """The channels in a vector of inputs."""
         self.parts = self.block // self.stage.lanes
         """The vectors of sums that those fill."""
@@ -105,7 +107,10 @@ class DepthwiseKernel:
             for slot, (y, x) in enumerate(group):
                 grouped[:, number, slot], remaining[:, y, x] = remaining[:, y, x], 0
         self.weights = self.kernel.table(grouped[channels].swapaxes(2, 3))
-        self.bias = self.kernel.table(self.primitive.bias[channels].astype(self.dot.sum))
+        bias = self.primitive.bias
+        if self.primitive.zero_point:
+            bias = bias - self.primitive.zero_point * grouped.sum(axis=(1, 2), dtype=np.int64)
+        self.bias = self.kernel.table(bias[channels].astype(self.dot.sum))
 
     def _tile(self, position: Position, pixels: int, block: Index) -> None:
         kernel, view, window = self.kernel, self.primitive.input, self.primitive.window
@@ -149,9 +154,11 @@ class DepthwiseKernel:
             for y, x in places:
                 if (y, x) not in loaded:
                     loaded[y, x] = (rows[y] + x * column_stride).load(channels, once=True).resize(width)
+                    if len(loaded) % LOADS_AHEAD == 0:
+                        sums = list(map(dot.settled, sums))
             if places not in inputs:
                 inputs[places] = dot.interleave([loaded[place] for place in places], order)
             if number not in weights:
                 weights[number] = (packed + number * size).load(size, once=True)
             sums[pixel] = dot.accumulate(sums[pixel], inputs[places], weights[number])
-        return sums
+        return list(map(dot.settled, sums))

@@ -10,7 +10,7 @@ from ulna.backends.cpu.ir import Index, Value, concatenate
 from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.backends.cpu.kernels.render import Position, Renderer
 from ulna.backends.cpu.recipes.portable import Dot
-from ulna.lowering.expression import rebuild, result, walk
+from ulna.lowering.expression import Expression, rebuild, result, walk
 from ulna.lowering.primitives import Contraction
 from ulna.lowering.views import View
 from ulna.records import Array
@@ -23,6 +23,8 @@ class OutputStage:
         self.lanes = kernel.recipes.vector_bytes // dot.sum.itemsize
         """In a vector of sums."""
         self.kernel, self.output, self.expression = kernel, primitive.output, primitive.expression
+        rounds_to_half = self.expression.function == "cast" and self.expression.dtype == dot.sum == np.float16
+        self._stays_half = rounds_to_half and _only_clamps(self.expression.arguments[0])
         self.requantizer = None
         if requantization := primitive.requantization:
             magnitudes = np.abs(primitive.weights).sum(axis=(1, 2, 3), dtype=np.int64)
@@ -55,9 +57,28 @@ class OutputStage:
 
     def store(self, scaled: Sequence[Value], order: Sequence[int], position: Position) -> None:
         """The rest, for one or two vectors of one pixel, whose lanes held the position's lanes in that order."""
+        if self._stays_half:
+            clamped = concatenate([self._clamped_halves(sums, self.expression.arguments[0]) for sums in scaled])
+            position.store(self.output, clamped.shuffle(np.argsort(order).tolist()).resize(position.lanes))
+            return
         if self.requantizer:
             values = self.requantizer.narrow(scaled, order)
         else:
             values = concatenate(scaled).shuffle(np.argsort(order).tolist())
             values = self.kernel.recipes.widen_half(values) if values.dtype == np.float16 else values
         position.store(self.output, Renderer(position, values.resize(position.lanes))(self.expression))
+
+    def _clamped_halves(self, sums: Value, node: Expression) -> Value:
+        """Rounding keeps numbers in order, so a clamp gives the same float16 before it as after."""
+        if node.function == "result":
+            return sums
+        bound, operand = node.arguments
+        rounded = self.kernel.constant(bound.detail, np.float16)
+        return self.kernel.recipes.bounded(node.function, rounded, self._clamped_halves(sums, operand))
+
+
+def _only_clamps(node: Expression) -> bool:
+    if node.function in ("minimum", "maximum"):
+        bound, operand = node.arguments
+        return bound.function == "literal" and abs(bound.detail) <= np.finfo(np.float16).max and _only_clamps(operand)
+    return node.function == "result"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
@@ -35,9 +36,21 @@ class LaneDot(Dot):
         for group in range(groups):
             for vector, column in enumerate(zip(*sums, strict=True)):
                 factors = weights(group, vector)
+                if not vector:  # After the load, which can then overlap the group before.
+                    self.settle(sums)
                 for total, words in zip(column, held, strict=True):
-                    spread = words.shuffle([group] * total.lanes).bitcast(self.input)
-                    total.value = self.accumulate(total.value, spread, factors)
+                    total.value = self.accumulate(total.value, self.spread(words, group, total.lanes), factors)
+
+    def settled(self, sums: Value) -> Value:
+        return sums.function.value(f'call {sums.type} asm sideeffect "", "=w,0"({sums})', sums.dtype, sums.lanes)
+
+    def settle(self, sums: Sequence[Sequence[Variable]]) -> None:
+        for total in itertools.chain(*sums):
+            total.value = self.settled(total.value)
+
+    def spread(self, words: Value, group: int, lanes: int) -> Value:
+        """One group of inputs in every lane, which LLVM folds into the multiplication."""
+        return words.shuffle([group] * lanes).bitcast(self.input)
 
 
 class WideningLaneDot(LaneDot, WideningDot):

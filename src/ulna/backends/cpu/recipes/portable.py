@@ -69,6 +69,14 @@ class Dot:
                     held[vector] = weights(0, vector)
                 total.value = self.accumulate(total.value, spread, held[vector])
 
+    def settled(self, sums: Value) -> Value:
+        """The same sums, computed before any later load where LLVM would otherwise run out of registers."""
+        return sums
+
+    def block(self, vector_bytes: int) -> int:
+        """For a depthwise layer: the channels that it loads at once."""
+        return vector_bytes // self.input.itemsize
+
     def interleaved_channels(self, block: int, part: int) -> list[int]:
         """For a depthwise layer: which of a vector of channels go to each of its vectors of sums."""
         lanes = block * self.input.itemsize // self.sum.itemsize
@@ -90,7 +98,7 @@ class WideningDot(Dot):
     spare_registers = 2
 
     def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        return sums + inputs.cast(np.int32) * weights.cast(np.int32)
+        return sums + weights.cast(np.int32) * inputs.cast(np.int32)
 
 
 class Requantizer(ABC):
@@ -116,7 +124,7 @@ class Requantizer(ABC):
 class Recipes:
     vector_bytes = 16
     registers = 16
-    index_type = INT64
+    index_type: DType = INT64
 
     def __init__(self, target: Target) -> None:
         self.target = target
