@@ -81,7 +81,6 @@ def test_numbers_in_text():
         ("other.zip", "other things than arrays"),
         ("words.txt b.npy", "'width'"),
         ("short.txt b.npy", "the 2 numbers in short.txt do not fill"),
-        (". b.npy", "Is a directory"),
         ("a.npy b.npy --backends cpu,gpu", "there is no backend 'gpu'"),
         ("a.npy b.npy --shape c=1,2", "there is no input 'c'"),
         ("a.npy b.npy --signature other", "no signature 'other'"),

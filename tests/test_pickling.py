@@ -1,4 +1,8 @@
 import pickle
+import runpy
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -54,3 +58,13 @@ def test_a_changed_file_and_a_closed_model_are_refused(tmp_path):
     model.close()
     with pytest.raises(ulna.Error, match="closed"):
         pickle.dumps(model)
+
+
+def test_the_dask_example_counts_what_litert_does():
+    examples = Path(__file__).parents[1] / "examples"
+    printed = subprocess.check_output([sys.executable, examples / "dask_digits.py"], text=True, timeout=300)
+    (image,) = ulna.load(examples / "digits.tflite", backends=["reference"]).inputs
+    run = litert((examples / "digits.tflite").read_bytes())
+    images = runpy.run_path(examples / "dask_digits.py")["noisy_sevens"](1000).reshape(-1, *image.shape)
+    digits = [run({image.name: image.quantize(pixels / 127.5 - 1)}).popitem()[1].argmax() for pixels in images]
+    assert printed.endswith(f"{np.bincount(digits, minlength=10).tolist()}\n")

@@ -1,9 +1,16 @@
 """Text from a file, and numbers, as people should see them."""
 
+LONG_NAME = 80
+
 
 def printable(text: str) -> str:
     """The text with line breaks, escape sequences and other invisible characters spelled out."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def abridged(name: str) -> str:
+    """TFLite's converter names a tensor after all the operations that it has fused, with semicolons between."""
+    return f"{name.partition(';')[0]};..." if ";" in name[1:] and len(name) > LONG_NAME else name
 
 
 def rounded(number: float) -> str:

@@ -15,7 +15,7 @@ import click
 
 import ulna
 from ulna.cli import commands
-from ulna.cli.terminal import printable
+from ulna.text import printable
 
 log = logging.getLogger("ulna")
 

@@ -1,4 +1,4 @@
-"""What the commands that explain a model share."""
+"""What the commands that measure or explain a model share."""
 
 from __future__ import annotations
 

@@ -38,7 +38,7 @@ def read_hints(path: Path, model: Model, signature: str | None) -> Hints:
     for spec, normalization in zip(model.inputs, metadata.normalizations, strict=True):
         if normalization:
             hints.normalizations[spec.name] = (normalization.mean, normalization.std)
-    for spec, labels in zip(model.outputs, metadata.labels, strict=True):
+    for spec, labels in zip(model.outputs, metadata.labels, strict=False):  # Extra outputs have none.
         if labels:
             (hints.value_labels if labels.of_values else hints.score_labels)[spec.name] = Labels(labels.names)
     return hints

@@ -7,7 +7,7 @@ import re
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -91,7 +91,7 @@ def _items(file: InputFile, input_count: int) -> list[tuple[str | None, Array | 
 
 def _read_numbers(path: Path, spec: TensorSpec) -> Array:
     """Numbers in row-major order. Whole numbers are stored values, and others are real ones."""
-    words = re.findall(r"[^\s,;\[\]]+", read_text(path))
+    words = list(_words(path))
     is_whole = all(re.fullmatch(r"[-+]?\d+", word) for word in words)
     try:
         numbers = np.array(words, np.int64 if is_whole and not is_float(spec.dtype) else np.float64)
@@ -104,6 +104,21 @@ def _read_numbers(path: Path, spec: TensorSpec) -> Array:
     if not numbers.size or numbers.size != math.prod(shape):
         raise InputError(f"the {numbers.size} numbers in {path} do not fill the input {spec}")
     return numbers.reshape(shape)
+
+
+def _words(path: Path) -> Iterator[str]:
+    """A decimal comma or an empty cell would shift the numbers after it, which an input of any length would hide."""
+    for number, line in enumerate(read_text(path).replace("\u2212", "-").splitlines(), 1):
+        if comma := re.search(r'"[^",]*\d,\d[^"]*"', line) or (
+            re.search(r"\d(\s*;\s*|\s+)[-+]?\d", line) and re.search(r"[-+\d.]*\d,\d+", line)
+        ):
+            raise InputError(
+                f"{path}, line {number}: {comma[0]} may be one number or two. "
+                "Write decimals with a point, and use one kind of separator"
+            )
+        if re.search(r"(^|[,;])\s*[,;]\s*[^\s,;]", line):
+            raise InputError(f"{path}, line {number}: a cell is empty")
+        yield from re.findall(r'[^\s,;\[\]"]+', line)
 
 
 def _fitted(array: Array, spec: TensorSpec) -> Array:

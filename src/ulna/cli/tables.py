@@ -9,10 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from rich.cells import cell_len
 
 from ulna.cli import terminal
-from ulna.text import printable
+from ulna.text import LONG_NAME, abridged, printable
 
-NARROWEST_NAME, WIDEST_NAME = 32, 80
-"""Converters join the names of all the layers that they fuse, which can come to a thousand characters."""
+NARROWEST_NAME = 32
 
 
 def show_table(columns: Mapping[str, str], rows: Iterable[Sequence[object]]) -> None:
@@ -23,9 +22,10 @@ def show_table(columns: Mapping[str, str], rows: Iterable[Sequence[object]]) -> 
     if "name" in kinds:
         position = kinds.index("name")
         spare = shutil.get_terminal_size().columns - (sum(widths) + 2 * len(widths) - widths[position])
-        room = min(max(spare, NARROWEST_NAME), WIDEST_NAME) if sys.stdout.isatty() else WIDEST_NAME
+        room = min(max(spare, NARROWEST_NAME), LONG_NAME) if sys.stdout.isatty() else LONG_NAME
         for row in table:
-            if len(name := row[position]) > room:
+            row[position] = name = abridged(row[position])
+            if len(name) > room:
                 row[position] = f"{name[: room // 2 - 1]}...{name[2 - room // 2 :]}"
         widths[position] = max(cell_len(row[position]) for row in table)
     for row in table:

@@ -6,20 +6,18 @@ import json
 import math
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
+from ulna.text import printable
+
 PATIENCE_SECONDS = 1.0
+Item = TypeVar("Item")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-
-
-def printable(text: str) -> str:
-    """Text from a file, with line breaks, escape sequences and other invisible characters spelled out."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def show(line: str) -> None:
@@ -27,9 +25,26 @@ def show(line: str) -> None:
     click.echo(printable(line).encode(encoding, "backslashreplace").decode(encoding))
 
 
-def note(line: str) -> None:
-    """Tell of an assumption that was made for the user."""
-    click.echo(f"Note: {printable(line)}", err=True)
+def note(line: str, heading: str = "Note") -> None:
+    """Tell of an assumption that was made for the user: once in a command, however many files it holds for."""
+    context = click.get_current_context(silent=True)
+    told = context.meta.setdefault("ulna.notes", set()) if context else set()
+    if line not in told:
+        told.add(line)
+        clear_line()
+        click.echo(f"{heading}: {printable(line)}", err=True)
+
+
+def clear_line() -> None:
+    """Take the progress bar away, until its next step."""
+    if sys.stderr.isatty():
+        click.echo("\r\x1b[K", err=True, nl=False)
+
+
+def progress(items: Sequence[Item]) -> Iterator[Item]:
+    """The items, with a bar on a terminal."""
+    with click.progressbar(items, file=sys.stderr, show_pos=True, hidden=not sys.stderr.isatty()) as bar:
+        yield from bar
 
 
 def show_json(document: Any) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ulna import system
 from ulna.backends.cpu.plan import Address, Plan
 from ulna.backends.cpu.schedule import make_schedule
+from ulna.graph import Source
 from ulna.graph.dimensions import Sizes
 from ulna.insight.layers import label
 
@@ -31,13 +34,14 @@ class Arena:
     blocks: tuple[Block, ...]
 
     @classmethod
-    def of(cls, plan: Plan, sizes: Sizes, threads: int) -> Arena:
+    def of(cls, plan: Plan, sizes: Sizes, threads: int, lead: Callable[[Sequence[Source]], Source] = operator.itemgetter(0)) -> Arena:
+        """`lead` chooses the layer that stands for several fused ones."""
         schedule = make_schedule(plan, sizes, threads, system.level_2_cache_bytes())
         writers: dict[int, str] = {}
         for step in schedule.steps:
             for argument in step.arguments:
                 if isinstance(argument, Address):
-                    writers.setdefault(argument.buffer, label(step.sources[-1]) if step.sources else "")
+                    writers.setdefault(argument.buffer, label(lead(step.sources)) if step.sources else "")
         blocks = tuple(
             Block(writers.get(buffer, ""), schedule.offsets[buffer], life.size, life.first, life.last)
             for buffer, life in schedule.lifetimes.items()

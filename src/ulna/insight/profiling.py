@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import statistics
 import time
@@ -48,6 +49,10 @@ class LayerTime:
     gops: float | None
     of_peak: float | None
     """`gops` as a share of the peak of all threads for its arithmetic, on the cpu backend."""
+
+    @property
+    def fused_operators(self) -> list[str]:
+        return list(dict.fromkeys(layer.partition(" ")[0] for layer in self.fused))
 
 
 @dataclass(frozen=True)
@@ -130,8 +135,7 @@ def profile(model: Model, inputs: Mapping[str, ArrayLike] | ArrayLike, *, runs: 
     weighty = {node.sources[0] for node in all_nodes(graph) if node.sources and multiply_adds(node) != 0}
     weighty |= {_lead(products.sources, weighty) for products in typical.multiply_adds}
 
-    def row_of(event: Event) -> Row:
-        return _lead(event.sources, weighty), event.backend
+    lead = functools.partial(_lead, weighty=weighty)
 
     return Profile(
         origin.source.name if isinstance(origin.source, Path) else "model",
@@ -139,9 +143,9 @@ def profile(model: Model, inputs: Mapping[str, ArrayLike] | ArrayLike, *, runs: 
         threads,
         1e3 * latency,
         peaks,
-        tuple(_layers(recordings, typical, row_of, {dtype: peak * threads for dtype, peak in peaks.items()})),
-        tuple(Arena.of(program.plan, sizes, threads) for program, sizes in typical.native.items()),
-        [(row_of(event), event) for event in typical.events],
+        tuple(_layers(recordings, typical, lead, {dtype: peak * threads for dtype, peak in peaks.items()})),
+        tuple(Arena.of(program.plan, sizes, threads, lead) for program, sizes in typical.native.items()),
+        [((lead(event.sources), event.backend), event) for event in typical.events],
     )
 
 
@@ -163,23 +167,22 @@ def _others(sources: Sequence[Source], lead: Source) -> tuple[str, ...]:
 
 
 def _layers(
-    recordings: Sequence[Recording], typical: Recording, row_of: Callable[[Event], Row], peaks: Mapping[str, float]
+    recordings: Sequence[Recording], typical: Recording, lead: Callable[[Sequence[Source]], Source], peaks: Mapping[str, float]
 ) -> Iterator[LayerTime]:
     times: list[Counter[Row]] = [Counter() for _ in recordings]
     for totals, recording in zip(times, recordings, strict=True):
         for event, share in zip(recording.events, elapsed_shares(recording.events), strict=True):
-            totals[row_of(event)] += share
+            totals[lead(event.sources), event.backend] += share
     events: dict[Row, list[Event]] = defaultdict(list)
     for event in sorted(typical.events, key=lambda event: event.start):
-        events[row_of(event)].append(event)
+        events[lead(event.sources), event.backend].append(event)
     # A layer's multiply-adds go to the row that it leads, or else to the first that it is fused into.
     homes = {source: row for row in reversed(events) for event in events[row] for source in event.sources}
     homes |= {row[0]: row for row in reversed(events)}
     work: dict[Row, Counter[str]] = defaultdict(Counter)
     for products, count in typical.multiply_adds.items():
-        lead = row_of(Event(products.sources, "", "", 0, 0, 0))[0]
-        if lead in homes:
-            work[homes[lead]]["int8" if products.is_integer else "float32"] += count
+        if home := homes.get(lead(products.sources)):
+            work[home]["int8" if products.is_integer else "float32"] += count
 
     for row, own in events.items():
         (layer, backend), nanoseconds = row, statistics.median(totals[row] for totals in times)

@@ -27,7 +27,7 @@ def render(profile: Profile) -> str:
         finalize=lambda item: round(item, 6) if isinstance(item, float) else text.printable(str(item)),
     )
     environment.filters |= {"count": text.as_count, "bytes": text.as_bytes, "duration": text.as_duration}
-    environment.filters["rounded"] = text.rounded
+    environment.filters |= {"rounded": text.rounded, "abridged": text.abridged}
     by_operator: dict[str, float] = Counter()  # type: ignore[assignment]
     for layer in profile.layers:
         by_operator[layer.operator] += layer.time_ms

@@ -13,9 +13,9 @@ import numpy as np
 
 from ulna import system
 from ulna.cli import options, terminal
-from ulna.cli.hints import read_hints
-from ulna.cli.images import Imaging, image_options
-from ulna.cli.inputs import InputFile, random_inputs, read_inputs
+from ulna.cli.explaining import inputs_or_noise
+from ulna.cli.images import image_options
+from ulna.cli.inputs import InputFile
 
 PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 WARM_UP_SHARE = 0.1
@@ -46,9 +46,7 @@ def command(
     start = time.perf_counter()
     with options.load(model_path, settings) as model:
         load_seconds = time.perf_counter() - start
-        stated = read_hints(model_path, model, settings.get("signature")).normalizations if inputs else {}
-        arrays = read_inputs(input_files, model.inputs, Imaging(**imaging), stated)
-        arrays |= random_inputs([spec for spec in model.inputs if spec.name not in arrays])
+        arrays = inputs_or_noise(input_files, model, model_path, imaging, settings)
         warm_up = _time(lambda: model.run(arrays), 0 if runs else seconds * WARM_UP_SHARE, 1)
         samples = _time(lambda: model.run(arrays), 0 if runs else seconds, runs or 1)
 

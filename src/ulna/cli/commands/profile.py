@@ -74,7 +74,7 @@ def _show(report: Profile, top: int | None) -> None:
 
 
 def _row(layer: LayerTime, report: Profile) -> list[str]:
-    operators = list(dict.fromkeys(fused.partition(" ")[0] for fused in layer.fused))
+    operators = layer.fused_operators
     return [
         layer.name,
         layer.operator,

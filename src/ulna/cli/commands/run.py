@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+import ulna
 from ulna import InputError
-from ulna.cli import files, options, results, terminal
-from ulna.cli.hints import read_hints
+from ulna.cli import files, folders, options, results, terminal
+from ulna.cli.hints import Hints, read_hints
 from ulna.cli.images import Imaging, image_options
 from ulna.cli.inputs import InputFile, read_inputs
 from ulna.cli.labels import Labels
+from ulna.records import Array
+
+if TYPE_CHECKING:
+    from ulna.insight.watching import LayerOutput
 
 DEFAULT_TOP = 5
 
@@ -24,7 +31,15 @@ DEFAULT_TOP = 5
 @click.option(
     "--top", metavar="K", type=click.IntRange(min=1), help=f"Show the K best classes.  [default: {DEFAULT_TOP}]"
 )
-@click.option("--output", "-o", metavar="FILE.npz", type=Path, help="Save the outputs, in their stored types.")
+@click.option(
+    "--output",
+    "-o",
+    metavar="PATH",
+    type=Path,
+    help="Save the outputs in their stored types: a .npz file, or a folder.",
+)
+@click.option("--extra-output", metavar="NAME", multiple=True, help="A tensor inside the model. May be repeated.")
+@click.option("--watch", is_flag=True, help="Show the range of what each layer gives, and save that too.")
 @terminal.json_option
 @image_options
 @options.load_options
@@ -34,6 +49,8 @@ def command(
     labels_path: Path | None,
     top: int | None,
     output: Path | None,
+    extra_output: tuple[str, ...],
+    watch: bool,
     as_json: bool,
     imaging: dict[str, Any],
     settings: dict[str, Any],
@@ -41,38 +58,128 @@ def command(
     """Run a model on images or arrays.
 
     An INPUT is an image, a .npy or .npz file, or numbers in a .txt or .csv file. Those without a NAME go to the
-    model's inputs in order.
+    model's inputs in order. One INPUT may be a folder: the model then runs once for each file in it.
     """
     input_files = [InputFile.parse(argument) for argument in inputs]
     labels = Labels.read(labels_path) if labels_path else None
-    if output:
+    read = [model_path, labels_path, *(file.path for file in input_files)]
+    folder, *more = [file for file in input_files if file.path.is_dir()] or [None]
+    if more:
+        raise click.UsageError("only one input can be a folder; put the inputs of each run in one .npz file")
+    if folder:
+        paths = folders.files_in(folder.path)
+        destinations = folders.result_paths(folder.path, paths, output, read) if output else {}
+    elif output:
         if output.suffix.lower() != ".npz":
             raise click.BadParameter("the outputs are saved as a .npz file, so name it so", param_hint="--output")
-        output = files.checked_destination(output, [model_path, labels_path, *(file.path for file in input_files)])
-    with options.load(model_path, settings) as model:
+        output = files.checked_destination(output, read)
+
+    with options.load(model_path, settings | {"extra_outputs": extra_output}) as model:
         hints = read_hints(model_path, model, settings.get("signature"))
-        arrays = model.run(read_inputs(input_files, model.inputs, Imaging(**imaging), hints.normalizations))
+        runner = _Runner(model, hints, Imaging(**imaging), labels, labels_path, top, watch)
+        if folder:
+            _run_folder(runner, input_files, folder, paths, destinations, as_json)
+            return
+        arrays = runner.run(input_files)
     if output:
         files.save_arrays(output, arrays)
-
-    summaries = []
-    for name, spec in {spec.name: spec for spec in model.outputs}.items():
-        summaries.append(summary := results.summarize(spec, arrays[name]))
-        if name in hints.value_labels:
-            summary["labels"] = list(map((labels or hints.value_labels[name]).name_of, arrays[name].ravel().tolist()))
-        elif count := results.class_count(arrays[name].shape):
-            chosen = labels or hints.score_labels.get(name)
-            names = chosen.for_classes(count) if chosen else None
-            if names or (top and not labels):
-                summary["classes"] = results.best_classes(spec.dequantize(arrays[name]), top or DEFAULT_TOP, names)
-    if (labels or top) and not any("classes" in summary or "labels" in summary for summary in summaries):
-        wanted = f"the {len(labels)} labels in {labels_path}" if labels else "--top"
-        shapes = ", ".join(f"{name!r} {list(array.shape)}" for name, array in arrays.items())
-        raise InputError(f"no output is a vector of scores for {wanted}; the outputs are {shapes}")
-
+    report = runner.describe(arrays)
     if as_json:
-        terminal.show_json({"outputs": summaries})
+        terminal.show_json(report)
     else:
-        for summary in summaries:
-            for line in results.as_lines(summary):
+        for line in _lines(report):
+            terminal.show(line)
+
+
+class _Runner:
+    """Each run starts from fresh state, so a file's result does not depend on the files before it."""
+
+    def __init__(
+        self,
+        model: ulna.Model,
+        hints: Hints,
+        imaging: Imaging,
+        labels: Labels | None,
+        labels_path: Path | None,
+        top: int | None,
+        watch: bool,
+    ) -> None:
+        self.hints, self.imaging, self.labels, self.labels_path, self.top = hints, imaging, labels, labels_path, top
+        self.layers: list[LayerOutput] = []
+        self.model = ulna.watch(model, self.layers.append) if watch else model
+
+    def run(self, input_files: Sequence[InputFile]) -> dict[str, Array]:
+        self.layers.clear()
+        self.model.reset()
+        arrays = self.model.run(read_inputs(input_files, self.model.inputs, self.imaging, self.hints.normalizations))
+        return {layer.name: layer.data for layer in self.layers} | arrays
+
+    def describe(self, arrays: Mapping[str, Array]) -> dict[str, Any]:
+        """Of the last run."""
+        specs = {spec.name: spec for spec in self.model.outputs}
+        summaries = [self._summary(spec, arrays[name]) for name, spec in specs.items()]
+        if (self.labels or self.top) and not any("classes" in summary or "labels" in summary for summary in summaries):
+            wanted = f"the {len(self.labels)} labels in {self.labels_path}" if self.labels else "--top"
+            shapes = ", ".join(f"{name!r} {list(arrays[name].shape)}" for name in specs)
+            raise InputError(f"no output is a vector of scores for {wanted}; the outputs are {shapes}")
+        layers = [
+            {"name": layer.name, "layer": layer.layer, "operator": layer.operator, "dtype": layer.data.dtype.name}
+            | {"shape": list(layer.shape), "min": layer.min, "max": layer.max}
+            for layer in self.layers
+        ]
+        return {"outputs": summaries} | ({"layers": layers} if layers else {})
+
+    def _summary(self, spec: ulna.TensorSpec, array: Array) -> dict[str, Any]:
+        summary, labels = results.summarize(spec, array), self.labels
+        if stated := self.hints.value_labels.get(spec.name):
+            summary["labels"] = list(map((labels or stated).name_of, array.ravel().tolist()))
+        elif count := results.class_count(array.shape):
+            chosen = labels or self.hints.score_labels.get(spec.name)
+            names = chosen.for_classes(count) if chosen else None
+            if names or (self.top and not labels):
+                summary["classes"] = results.best_classes(spec.dequantize(array), self.top or DEFAULT_TOP, names)
+        return summary
+
+
+def _run_folder(
+    runner: _Runner,
+    input_files: Sequence[InputFile],
+    folder: InputFile,
+    paths: Sequence[Path],
+    destinations: Mapping[Path, Path],
+    as_json: bool,
+) -> None:
+    """A bad file is reported. Trouble with the labels or with saving would recur, so that ends the command."""
+    reports: list[dict[str, Any]] = []
+    failed = 0
+    for path in terminal.progress(paths):
+        try:
+            arrays = runner.run([replace(file, path=path) if file is folder else file for file in input_files])
+        except (ulna.Error, OSError, MemoryError) as error:
+            problem = getattr(error, "strerror", None) or str(error) or "out of memory"
+            terminal.note(problem if str(path) in problem else f"{path}: {problem}", "Skipped")
+            report: dict[str, Any] = {"error": problem}
+            failed += 1
+        else:
+            report = runner.describe(arrays)
+            if destination := destinations.get(path):
+                destination.parent.mkdir(parents=True, exist_ok=True)
+                files.save_arrays(files.checked_destination(destination, []), arrays)
+        if as_json:
+            reports.append({"path": str(path)} | report)
+        elif "error" not in report:
+            terminal.clear_line()
+            for line in [str(path), *(f"  {line}" for line in _lines(report))]:
                 terminal.show(line)
+    if as_json:
+        terminal.show_json({"files": reports, "failed": failed})
+    if failed:
+        raise InputError(f"{failed} of the {len(paths)} files in {folder.path} could not be run")
+
+
+def _lines(report: Mapping[str, Any]) -> Iterator[str]:
+    for layer in report.get("layers", ()):
+        type = f"{layer['dtype']}{layer['shape']}"
+        yield f"{layer['operator']:20} {type:26} min {layer['min']:<11.6g} max {layer['max']:<11.6g} {layer['name']}"
+    for summary in report["outputs"]:
+        yield from results.as_lines(summary)

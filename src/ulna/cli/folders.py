@@ -1,0 +1,34 @@
+"""A folder of inputs, and a folder of the same shape for their results."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from ulna import Error, InputError
+
+
+def files_in(folder: Path) -> list[Path]:
+    """At any depth and sorted, without hidden ones. What cannot be opened is listed too, so that it is reported."""
+    found: list[Path] = []
+    for root, folders, names in os.walk(folder, onerror=lambda error: found.append(Path(error.filename))):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        paths = (Path(root, name) for name in names if not name.startswith("."))
+        found.extend(path for path in paths if os.path.isfile(path) or not os.path.exists(path))
+    if not found:
+        raise InputError(f"there are no files in {folder}")
+    return sorted(found)
+
+
+def result_paths(folder: Path, paths: list[Path], output: Path, others: Iterable[Path | None]) -> dict[Path, Path]:
+    """Where each file's outputs go. The whole name is kept, since a.png and a.jpg may both be there."""
+    if output.suffix.lower() == ".npz" or (output.exists() and not output.is_dir()):
+        raise Error(f"each file in {folder} gets a .npz file of its own, so --output must be a folder, not {output}")
+    if output.resolve().is_relative_to(folder.resolve()):
+        raise Error(f"{output} lies within {folder}, where the next run would take the results for inputs")
+    results = {path: output / f"{path.relative_to(folder)}.npz" for path in paths}
+    read = {os.path.realpath(path) for path in (*paths, *others) if path}
+    if clash := next((result for result in results.values() if os.path.realpath(result) in read), None):
+        raise Error(f"will not write over {clash}, which this command reads")
+    return results
