@@ -34,7 +34,9 @@ class Arena:
     blocks: tuple[Block, ...]
 
     @classmethod
-    def of(cls, plan: Plan, sizes: Sizes, threads: int, lead: Callable[[Sequence[Source]], Source] = operator.itemgetter(0)) -> Arena:
+    def of(
+        cls, plan: Plan, sizes: Sizes, threads: int, lead: Callable[[Sequence[Source]], Source] = operator.itemgetter(0)
+    ) -> Arena:
         """`lead` chooses the layer that stands for several fused ones."""
         schedule = make_schedule(plan, sizes, threads, system.level_2_cache_bytes())
         writers: dict[int, str] = {}

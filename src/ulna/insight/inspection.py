@@ -12,12 +12,15 @@ from ulna.backends import Backend
 from ulna.backends.cpu.plan import Plan
 from ulna.graph import Dimension, Graph, Node, Source, TensorType
 from ulna.graph.dimensions import collecting_assumptions
+from ulna.graph.footprint import check_limits
 from ulna.insight.arenas import Arena
 from ulna.insight.dot import draw
-from ulna.insight.layers import Imported, all_nodes, backends_of, label, multiply_adds
+from ulna.insight.layers import Imported, all_nodes, label, multiply_adds
 from ulna.ops.control import Deferred
 from ulna.runtime import partition
 from ulna.runtime.compiling import Compiler
+from ulna.runtime.containment import working_to
+from ulna.runtime.loading import backends_for
 from ulna.runtime.model import TensorSpec, describe
 from ulna.runtime.pipeline import Pipeline
 from ulna.runtime.stages import Compiled, Steered
@@ -81,6 +84,7 @@ class Inspection:
         }
 
 
+@working_to("inspect")
 def inspect(
     source: str | os.PathLike[str] | bytes | Graph,
     *,
@@ -90,11 +94,15 @@ def inspect(
     signature: str | None = None,
     target: str = "native",
     float16: bool = False,
+    device: int | str | None = None,
+    tuning: str = "off",
+    tuning_file: str | os.PathLike[str] | None = None,
 ) -> Inspection:
     """Describe a model, also one with layers that no backend takes. The arguments are those of `load`."""
-    chosen = backends_of({"backends": backends, "threads": threads, "target": target, "float16": float16})
+    chosen = backends_for(locals())
     imported = Imported.of(source, shapes, signature)
     graph, compiler = imported.graph, Compiler(chosen)
+    check_limits(graph)
     compiler.prepare(graph)
     nodes = list(all_nodes(graph))
     arena_bytes = None
@@ -117,7 +125,8 @@ def inspect(
 def _layers(imported: Imported, compiler: Compiler) -> Iterator[LayerFacts]:
     """Those of the main graph, then those of subgraphs."""
     before: dict[Source, list[Node]] = {source: [] for source in imported.listing.layers}
-    after, tensors = defaultdict(list), defaultdict(dict)  # type: ignore[var-annotated]
+    after: dict[Source, list[Node]] = defaultdict(list)
+    tensors: dict[Source, dict[str, str | None]] = defaultdict(dict)
     for node in all_nodes(imported.graph):
         for source in partition.sources(node):
             before.setdefault(source, [])

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ulna.backends import Backend
 from ulna.formats.listing import Listing, NamedTensor
 from ulna.graph import Dimension, Graph, Node, Source, Value
 from ulna.graph.dimensions import product
@@ -15,6 +14,7 @@ from ulna.ops.control import Opaque
 from ulna.ops.linear import SumOfProducts, TransposedConvolution
 from ulna.ops.recurrent import Operands, Recurrent
 from ulna.runtime import loading
+from ulna.runtime.containment import working_to
 from ulna.runtime.intermediates import listed, with_extra_outputs
 from ulna.runtime.origin import Origin
 
@@ -25,6 +25,7 @@ class Imported:
     listing: Listing
 
     @classmethod
+    @working_to("read")
     def of(cls, source: Any, shapes: Mapping[str, Any] | None, signature: str | None) -> Imported:
         shapes = loading.checked_shapes(shapes or {})
         graph, listing = listed(_reader(source, shapes, signature))
@@ -54,7 +55,7 @@ class Imported:
         ]
 
 
-def _reader(source: Any, shapes: Mapping[str, Any], signature: str | None) -> Any:
+def _reader(source: Any, shapes: Mapping[str, Any], signature: str | None) -> Callable[[], Graph]:
     if isinstance(source, Graph):
         return lambda: source
     return functools.partial(loading.read_graph, *loading.read_source(source), shapes, signature)
@@ -65,12 +66,6 @@ def graph_of(origin: Origin, shapes: Mapping[str, Any]) -> Graph:
     shapes = {**origin.options["shapes"], **shapes}
     read = _reader(origin.source, shapes, origin.options["signature"])
     return loading.fix_shapes(with_extra_outputs(read, origin.options["extra_outputs"]), shapes)
-
-
-def backends_of(options: Mapping[str, Any]) -> list[Backend]:
-    """From the keywords of `load`."""
-    checked = loading.checked_options(options["threads"], options["target"], options["float16"])
-    return loading.create_backends(options["backends"], checked)
 
 
 def all_nodes(graph: Graph) -> Iterator[Node]:

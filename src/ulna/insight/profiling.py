@@ -20,12 +20,13 @@ from ulna.backends.cpu import CpuBackend
 from ulna.errors import Error
 from ulna.graph import Source
 from ulna.insight.arenas import Arena
-from ulna.insight.layers import all_nodes, backends_of, graph_of, label, multiply_adds
+from ulna.insight.layers import all_nodes, graph_of, label, multiply_adds
 from ulna.insight.peak import peak_gops
 from ulna.insight.recording import Event, Recording, RecordingBackend
 from ulna.records import Array
 from ulna.runtime import Model, load
-from ulna.runtime.loading import compile_model
+from ulna.runtime.containment import working_to
+from ulna.runtime.loading import backends_for, compile_model
 from ulna.runtime.model import named_inputs, origin_of
 
 _NO_LAYER = Source("(copy)", "copy")
@@ -116,13 +117,15 @@ def profile(model: Model, inputs: Mapping[str, ArrayLike] | ArrayLike, *, runs: 
         raise Error(f"runs must be a positive integer, not {runs!r}")
     origin, arrays = origin_of(model), named_inputs(model, inputs)
     resized = {s.name: arrays[s.name].shape for s in model.inputs if s.open_axes and arrays[s.name].shape != s.shape}
-    graph, backends = graph_of(origin, resized), backends_of(origin.options)
+    graph, backends = graph_of(origin, resized), backends_for(origin.options)
     with load(origin.source, **origin.options) as plain:
         latency = statistics.median(list(_latencies(plain, arrays, runs + 1))[1:])
 
     recordings: list[Recording] = []
     wrapped = [RecordingBackend(backend, recordings) for backend in backends]
-    with Model(compile_model(graph, wrapped), wrapped) as twin:
+    with working_to("profile"):
+        twin = Model(compile_model(graph, wrapped), wrapped)
+    with twin:
         for _ in range(runs + 1):
             recordings.append(Recording())
             twin.reset()
@@ -167,7 +170,10 @@ def _others(sources: Sequence[Source], lead: Source) -> tuple[str, ...]:
 
 
 def _layers(
-    recordings: Sequence[Recording], typical: Recording, lead: Callable[[Sequence[Source]], Source], peaks: Mapping[str, float]
+    recordings: Sequence[Recording],
+    typical: Recording,
+    lead: Callable[[Sequence[Source]], Source],
+    peaks: Mapping[str, float],
 ) -> Iterator[LayerTime]:
     times: list[Counter[Row]] = [Counter() for _ in recordings]
     for totals, recording in zip(times, recordings, strict=True):

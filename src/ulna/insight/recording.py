@@ -60,7 +60,8 @@ class RecordingBackend(Backend):
 
     def __init__(self, inner: Backend, recordings: Sequence[Recording]) -> None:
         super().__init__(inner.options)
-        self.name, self.inner, self.recordings = inner.name, inner, recordings  # type: ignore[misc]
+        self.inner, self.recordings = inner, recordings
+        self.name, self.has_own_memory = inner.name, inner.has_own_memory  # type: ignore[misc]
 
     def supports(self, node: Node) -> Support:
         return self.inner.supports(node)

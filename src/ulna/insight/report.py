@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+from collections import defaultdict
 from importlib import resources
 from typing import TYPE_CHECKING
 
@@ -28,7 +28,7 @@ def render(profile: Profile) -> str:
     )
     environment.filters |= {"count": text.as_count, "bytes": text.as_bytes, "duration": text.as_duration}
     environment.filters |= {"rounded": text.rounded, "abridged": text.abridged}
-    by_operator: dict[str, float] = Counter()  # type: ignore[assignment]
+    by_operator: dict[str, float] = defaultdict(float)
     for layer in profile.layers:
         by_operator[layer.operator] += layer.time_ms
     ranked = sorted(by_operator.items(), key=lambda item: -item[1])

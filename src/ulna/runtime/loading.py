@@ -61,12 +61,11 @@ def load(
         extra_outputs: Names of tensors inside the model, to follow its own outputs.
     """
     options = {name: value for name, value in locals().items() if name != "source"}
-    settings = _with_device_options(checked_options(threads, target, float16), device, tuning, tuning_file)
-    chosen = create_backends(backends, settings)
+    chosen = backends_for(options)
     shapes = checked_shapes(shapes or {})
     extra = _checked_names(extra_outputs)
     options |= {"backends": [backend.name for backend in chosen], "shapes": shapes, "extra_outputs": extra}
-    options["tuning_file"] = settings.tuning_file
+    options["tuning_file"] = chosen[0].options.tuning_file
     if isinstance(source, Graph):
         compiled = compile_model(fix_shapes(with_extra_outputs(lambda: source, extra), shapes), chosen)
         origin = Origin(source, options)
@@ -109,6 +108,13 @@ def _compile_file(
         if is_cached:
             cache.store(key, (compiled, other_files))
     return compiled
+
+
+def backends_for(keywords: Mapping[str, Any]) -> list[Backend]:
+    """From those of `load`."""
+    options = checked_options(keywords["threads"], keywords["target"], keywords["float16"])
+    options = _with_device_options(options, keywords["device"], keywords["tuning"], keywords["tuning_file"])
+    return create_backends(keywords["backends"], options)
 
 
 def create_backends(names: Sequence[str], options: Options) -> list[Backend]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
@@ -11,8 +10,9 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ulna import forking
 from ulna.backends import Backend
-from ulna.errors import Error, InputError
+from ulna.errors import Error, InputError, out_of_memory
 from ulna.graph import Element, Quantization, TensorType
 from ulna.graph.types import is_float
 from ulna.records import Array, Record
@@ -94,7 +94,7 @@ class Model:
         self._resized_runner = resize and _resized_runners(compiled, backends, resize)
         self._output_names = [spec.name for spec in self.outputs]
         self._initial_state = self._state = list(compiled.initial_state)
-        self._state_lock = threading.Lock()
+        self._state_lock = forking.new_lock()
         self._lone: tuple[str, np.dtype[Any], tuple[int | str, ...], str] | None = None
         if len(self.inputs) == len(self.outputs) == 1 and not self._initial_state:
             self._lone = self.inputs[0].name, self.inputs[0].dtype, self.inputs[0].shape, self.outputs[0].name
@@ -107,20 +107,23 @@ class Model:
         `out` holds arrays by name to write some or all of the outputs into, or a bare array if there is one output.
         If the run fails, they are as they were.
         """
-        if out is not None:
-            return self._run_into(inputs, out)
-        if self._lone:  # The smallest models take a few microseconds, and the general checks would add another.
-            name, dtype, shape, output_name = self._lone
-            array = inputs.get(name) if type(inputs) is dict and len(inputs) == 1 else inputs
-            if type(array) is np.ndarray and array.dtype is dtype and array.shape == shape:
-                return {output_name: self._runner([array], _NO_SIZES)[0]}
-        arrays, runner = self._checked(inputs)
-        if not self._initial_state:
-            return dict(zip(self._output_names, runner(arrays, _NO_SIZES)))  # noqa: B905
-        with self._state_lock:
-            results = runner(arrays + self._state, _NO_SIZES)
-            self._state = results[len(self.outputs) :]
-        return dict(zip(self._output_names, results, strict=False))
+        try:
+            if out is not None:
+                return self._run_into(inputs, out)
+            if self._lone:  # The smallest models take a few microseconds, to which the general checks add one.
+                name, dtype, shape, output_name = self._lone
+                array = inputs.get(name) if type(inputs) is dict and len(inputs) == 1 else inputs
+                if type(array) is np.ndarray and array.dtype is dtype and array.shape == shape:
+                    return {output_name: self._runner([array], _NO_SIZES)[0]}
+            arrays, runner = self._checked(inputs)
+            if not self._initial_state:
+                return dict(zip(self._output_names, runner(arrays, _NO_SIZES)))  # noqa: B905
+            with self._state_lock:
+                results = runner(arrays + self._state, _NO_SIZES)
+                self._state = results[len(self.outputs) :]
+            return dict(zip(self._output_names, results, strict=False))
+        except MemoryError as error:
+            raise out_of_memory("run", error) from error
 
     def _run_into(self, inputs: Any, out: Any) -> dict[str, Array]:
         arrays, runner = self._checked(inputs)
