@@ -1,6 +1,7 @@
 """The mechanism of `ulna.compute`, and each of its functions."""
 
 import re
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -169,6 +170,12 @@ def test_function(name, arguments, expected):
 def test_a_quantized_activation_takes_its_range_from_the_output():
     x, output = TensorInfo([3], "uint8", Quantization(0.5, 8)), TensorInfo([3], "uint8", Quantization(0.25))
     assert compute.activation.configure(x, "square", output=output)([5, 8, 255]).tolist() == [9, 0, 255]
+
+
+def test_the_benchmarks_contenders_agree():
+    calls = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/multiply.py"))["contenders"]("cpu", 2)
+    first, *others = (call() for call in calls.values())
+    assert [np.array_equal(first, other) for other in others] == [True] * 3
 
 
 def test_the_page_names_every_function_and_its_examples_run():

@@ -202,6 +202,7 @@ def test_the_kit_takes_a_built_in_backend():
 def test_cpu_fails_no_case():
     outcomes = {case: testing.check("cpu", case) for case in testing.CASES}
     assert {case: outcome for case, outcome in outcomes.items() if outcome.status == "failed"} == {}
+    assert sum(outcome.status == "passed" for outcome in outcomes.values()) > 0.9 * len(outcomes)
 
 
 def test_the_kits_command(example, caplog):

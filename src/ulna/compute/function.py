@@ -74,7 +74,7 @@ class Configured:
             raise InputError(f"expected an array for each TensorInfo, {self._names}, but got {len(arrays)}")
         destinations = None
         if out is not None:
-            listed = list(out) if isinstance(out, tuple | list) else [out]
+            listed: list[Any] = list(out) if isinstance(out, tuple | list) else [out]
             if len(listed) != len(self.outputs):
                 raise InputError(f"`out` needs {len(self.outputs)} array(s), not {len(listed)}")
             destinations = {spec.name: array for spec, array in zip(self._model.outputs, listed, strict=True)}

@@ -45,7 +45,8 @@ def arange(start: float, stop: float, step: float = 1, dtype: DTypeLike = "float
     require(step != 0, "the step is zero")
     count, type = max(int(np.ceil((stop - start) / step)), 0), element(dtype)
     if type.dtype.kind in "iu":
-        start, step = operator.index(start), operator.index(step)
+        require(start % 1 == step % 1 == 0, f"{type} needs a whole start and step")
+        start, step = int(start), int(step)
         nn.constant([start, start + step * max(count - 1, 0)], dtype)  # Refuses values that do not fit.
     return Tensor(apply(Range(start, count, step, type.dtype)))
 
