@@ -26,7 +26,7 @@ from ulna.lowering.views import View
 from ulna.records import Array
 
 PREFETCHED_BYTES = 64 << 10
-UNROLLED_GROUPS = 16
+UNROLLED_GROUPS = 4
 """A depth of at most this many groups has no loop."""
 
 
