@@ -37,6 +37,12 @@ def pytest_runtest_makereport():
 
 def pytest_addoption(parser):
     parser.addoption("--whole-table", action="store_true", help="run every operator case on every emulated processor")
+    parser.addoption("--thorough", action="store_true", help="run the reliability tests at their full length")
+
+
+@pytest.fixture
+def thorough(request):
+    return request.config.getoption("--thorough")
 
 
 def pytest_configure(config):

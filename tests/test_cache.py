@@ -1,16 +1,22 @@
 """The disk cache: when it is used, and that trouble with it never costs a result."""
 
+import multiprocessing
 import os
+import resource
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from command_line import ulna_command
 from tflite_files import Layer, Tensor, constant, write
 
 import ulna
-from ulna import cache
+from ulna import cache, system
 from ulna.backends.reference import ReferenceBackend
 from ulna.runtime import loading
 
@@ -125,3 +131,121 @@ def test_a_warm_start_imports_no_compiler():
         "ml_dtypes",
     )
     assert [name for name in modules.split() if name.startswith(heavy)] == []
+
+
+def entry_of(compiles, folder, factor):
+    before = set(folder.glob("*.plan"))
+    assert compiles(factor, backends=["reference"])
+    (entry,) = set(folder.glob("*.plan")) - before
+    return entry
+
+
+def age(path, hours):
+    os.utime(path, (0, time.time() - 3600 * hours))
+
+
+@pytest.mark.parametrize("mode", [0o720, 0o1777])
+def test_a_folder_that_others_can_write_is_neither_read_nor_written(compiles, folder, mode, caplog):
+    compiles(2)
+    before = set(folder.iterdir())
+    folder.chmod(mode)
+    assert [compiles(2), compiles(3)] == [True, True]
+    assert set(folder.iterdir()) == before
+    assert caplog.text.count("other users can write to it") == 1
+    assert "not in use: other users can write" in ulna_command("cache").out
+
+
+def test_an_entry_that_others_can_write_is_replaced(compiles, folder):
+    entry_of(compiles, folder, 2).chmod(0o666)
+    assert [compiles(backends=["reference"]), compiles(backends=["reference"])] == [True, False]
+
+
+def test_only_the_user_and_root_are_trusted_as_owners(monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    owned = [system.is_private(SimpleNamespace(st_uid=owner, st_mode=0o755)) for owner in (0, 1000, 1001)]
+    assert owned == [True, True, False]
+
+
+@pytest.mark.parametrize("bound", ["bytes", "entries"])
+def test_the_least_recently_used_go_first(compiles, folder, monkeypatch, bound):
+    entries = [entry_of(compiles, folder, factor) for factor in (2, 3, 4)]
+    for entry, hours in zip(entries, (9, 8, 7), strict=True):
+        age(entry, hours)
+    if bound == "bytes":
+        monkeypatch.setenv("ULNA_CACHE_BYTES", str(entries[0].stat().st_size * 7 // 2))
+    else:
+        monkeypatch.setattr(cache, "MOST_ENTRIES", 3)
+    assert not compiles(2, backends=["reference"])
+    newest = entry_of(compiles, folder, 5)
+    assert set(folder.iterdir()) == {entries[0], entries[2], newest}
+
+
+def test_an_entry_larger_than_the_cache_evicts_nothing(compiles, folder, monkeypatch):
+    entry = entry_of(compiles, folder, 2)
+    monkeypatch.setenv("ULNA_CACHE_BYTES", "64K")
+    cache.store(cache.key("large"), np.zeros(65 << 10, np.uint8))
+    assert list(folder.iterdir()) == [entry]
+
+
+def test_a_size_of_zero_turns_it_off(compiles, folder, monkeypatch):
+    compiles(2)
+    before = set(folder.iterdir())
+    monkeypatch.setenv("ULNA_CACHE_BYTES", "0")
+    assert [compiles(2), compiles(3), set(folder.iterdir())] == [True, True, before]
+
+
+def fork(work):
+    process = multiprocessing.get_context("fork").Process(target=work)
+    process.start()
+    return process
+
+
+def test_a_full_disk(compiles, folder):
+    def with_little_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        assert [compiles(), compiles()] == [True, True]
+
+    (child := fork(with_little_room)).join()
+    assert (child.exitcode, list(folder.iterdir())) == (0, [])
+
+
+def test_a_writer_that_is_killed_leaves_no_entry_and_its_remains_are_removed(compiles, folder):
+    def die_while_storing():
+        Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        compiles(backends=["reference"])
+
+    (child := fork(die_while_storing)).join()
+    (partial,) = folder.iterdir()
+    assert (child.exitcode, partial.suffix) == (-signal.SIGKILL, ".partial")
+    assert compiles(backends=["reference"]) and partial.exists()  # Its writer could still be at work.
+    age(partial, 1)
+    assert compiles(3) and not partial.exists()
+
+
+def test_two_processes_store_evict_and_fetch_the_same_entries(monkeypatch):
+    monkeypatch.setenv("ULNA_CACHE_BYTES", "150K")
+
+    def churn():
+        hits = 0
+        for turn in range(200):
+            name, content = cache.key(str(turn % 3)), np.full(60_000, turn % 3, np.uint8)
+            cache.store(name, content)
+            if (found := cache.fetch(name)) is not None:
+                np.testing.assert_array_equal(found, content)
+                hits += 1
+        assert hits
+
+    children = [fork(churn), fork(churn)]
+    assert [child.join() or child.exitcode for child in children] == [0, 0]
+
+
+def test_the_command_shows_and_clears_only_what_is_the_caches(compiles, folder):
+    assert ulna_command("cache", "--clear", "--json").json["entries"] == 0
+    size, model = entry_of(compiles, folder, 2).stat().st_size, ulna.load(scaler(2), backends=["reference"])
+    (folder / "holiday.plan").write_text("the user's")
+    shown = {"folder": str(folder), "in_use": True, "capacity_bytes": 2 << 30}
+    assert ulna_command("cache", "--json").json == shown | {"entries": 1, "bytes": size, "freed_bytes": 0}
+    assert "Entries  1\n" in ulna_command("cache").out
+    assert ulna_command("cache", "--clear", "--json").json == shown | {"entries": 0, "bytes": 0, "freed_bytes": size}
+    assert [path.name for path in folder.iterdir()] == ["holiday.plan"]
+    assert model.run(X)["y"].tolist() == [[2, 4, 6]]

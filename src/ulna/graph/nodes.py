@@ -35,7 +35,8 @@ class Source(Record):
     index: int | None = None
 
     def __str__(self) -> str:
-        return f"{self.operator} {self.name!r}" if self.name else f"{self.operator} #{self.index}"
+        operator = self.operator if self.operator.isprintable() else repr(self.operator)  # A file may name its own.
+        return f"{operator} {self.name!r}" if self.name else f"{operator} #{self.index}"
 
 
 @dataclass(eq=False, repr=False)

@@ -10,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ulna import limits
 from ulna.graph import Dimension, Shape, require
 from ulna.graph.dimensions import assume_at_least, ceiling_divide, maximum
 from ulna.records import Array, Record
@@ -82,6 +83,8 @@ class Window(Record):
         space = self.output_space(array.shape[1:-1])
         if self.is_padded:
             widths = [(0, 0), *((int(before), int(after)) for before, after in self.padding), (0, 0)]
+            padded = [extent + sum(pair) for extent, pair in zip(array.shape, widths, strict=True)]
+            limits.check_tensor(padded, array.itemsize)
             array = np.pad(array, widths, constant_values=fill)
         for tap, positions in self.positions(space):
             yield tap, array[:, *positions]

@@ -12,7 +12,7 @@ import numpy as np
 
 from ulna import system
 from ulna.backends import Program
-from ulna.backends.cpu import job, llvm, threads
+from ulna.backends.cpu import capacity, job, llvm, threads
 from ulna.backends.cpu.job import LINE, Job
 from ulna.backends.cpu.plan import FIRST_INPUT, SCRATCH, Plan, Step, kernel_name
 from ulna.backends.cpu.schedule import Schedule, make_schedule
@@ -48,7 +48,10 @@ def _sized(plan: Plan, thread_count: int, sizes: tuple[tuple[str, int], ...]) ->
     known = dict(sizes)
     types = (*plan.inputs, *plan.outputs)
     tensors = [(tuple(int(substitute(extent, known)) for extent in type.shape), type.dtype) for type in types]
-    return Sized(make_schedule(plan, known, thread_count, system.level_2_cache_bytes()), tensors)
+    capacity.check_steps(plan, known)
+    schedule = make_schedule(plan, known, thread_count, system.level_2_cache_bytes())
+    capacity.check_memory(plan, known, schedule.arena_bytes + schedule.scratch_bytes * schedule.threads)
+    return Sized(schedule, tensors)
 
 
 class Context:

@@ -17,6 +17,7 @@ from ulna.graph.types import code_range, is_float
 from ulna.lowering.expression import load
 from ulna.lowering.fusion import fuse
 from ulna.lowering.primitives import Contraction, Map, Reduce, Repeat, Routine, Task, tasks
+from ulna.lowering.safety import require_safe
 from ulna.lowering.views import Buffer, Role, View
 from ulna.ops.windows import Padding, Window
 
@@ -41,6 +42,7 @@ class Staging:
         self.feeds: dict[Task, Border] = {}
         """The tasks whose whole input is written by the task before them, and read by no other."""
         fused = fuse(self._staged(fuse(routine)), keeping_shape=self._borders)
+        require_safe(fused)
         self._writers = Counter(task.primitive.output.buffer for task in tasks(fused))
         self._readers = Counter(view.buffer for task in tasks(fused) for view in task.primitive.reads())
         self.routine = self._chained(fused)
