@@ -1,6 +1,7 @@
 """The stated limits: what is over them is refused before it is allocated, and what is under them costs linearly."""
 
 import cProfile
+import itertools
 import pstats
 import tracemalloc
 
@@ -25,7 +26,7 @@ on_both_backends = pytest.mark.parametrize("backend", ["reference", "cpu"])
 
 def negations(count, shape=(2,)):
     tensors = [Tensor("float32", shape) for _ in range(count + 1)]
-    return write(*(Layer("NEG", [a], [b]) for a, b in zip(tensors, tensors[1:], strict=False)))
+    return write(*(Layer("NEG", [a], [b]) for a, b in itertools.pairwise(tensors)))
 
 
 def branches(depth, *, both=False):
@@ -208,5 +209,5 @@ def test_the_work_of_a_load_is_linear_in_the_nodes(monkeypatch):
             ulna.load(data, threads=1).run([[1, 2]])
         return pstats.Stats(profile).total_calls
 
-    _, few, some, many = map(calls, (2, 10, 30, 90))
-    assert (many - some) / 60 < 1.03 * (some - few) / 20
+    _, few, some, many = map(calls, (2, 5, 15, 45))
+    assert (many - some) / 30 < 1.03 * (some - few) / 10

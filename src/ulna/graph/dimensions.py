@@ -154,6 +154,8 @@ class Symbolic(Record):
 
 def symbol(name: str | None = None) -> Symbolic:
     """The size called name, or with no name a new one that equals no other."""
+    if name and not name.isprintable():  # It comes from a file, and is shown wherever a shape is.
+        name = name.encode("unicode_escape").decode()
     return _of(Factor("symbol", name or f"size_{os.urandom(4).hex()}"))
 
 
