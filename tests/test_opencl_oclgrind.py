@@ -27,9 +27,9 @@ def findings(*arguments, before=""):
     return done, done.stderr if "\n\t" in done.stderr else ""
 
 
-@pytest.mark.parametrize("module", ["test_opencl_kernels.py", "test_opencl_table.py"])
-def test_no_kernel_races_or_leaves_its_tensors(module):
-    done, found = findings(module)
+@pytest.mark.parametrize("tests", ["test_opencl_kernels.py", "test_opencl_table.py::test_small_cases_match_litert"])
+def test_no_kernel_races_or_leaves_its_tensors(tests):
+    done, found = findings(tests)
     assert not found
     assert done.returncode == 0, done.stdout
 

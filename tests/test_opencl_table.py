@@ -60,5 +60,13 @@ def test_every_case_matches_litert(batch):
 
 @pytest.mark.whole_table
 @pytest.mark.usefixtures("baseline")
+def test_small_cases_match_litert():
+    """As much as a simulated device has time for."""
+    small = [case for case in CASES if len(case.model()) + sum(x.size for x in case.feed().values()) < 2500]
+    assert_match_litert([case for case in small if not case.falls_back][::4])
+
+
+@pytest.mark.whole_table
+@pytest.mark.usefixtures("baseline")
 def test_cases_that_need_the_reference_match_litert():
     assert_match_litert([case for case in CASES if case.falls_back])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,8 @@ from ulna.errors import Error, UnsupportedError
 
 if TYPE_CHECKING:
     import pyopencl
+
+_POCL = "Portable Computing Language"
 
 
 class NoDeviceError(UnsupportedError):
@@ -48,11 +51,13 @@ def listed() -> list[Device]:
         platforms = cl.get_platforms()
     except cl.Error:  # How the loader says that no driver is registered.
         platforms = []
+    # PoCL links each kernel with the system's linker, and aborts the process if there is none.
+    platforms = [platform for platform in platforms if platform.name != _POCL or shutil.which("ld")]
     found = [_described(handle) for platform in platforms for handle in platform.get_devices() if handle.available]
     if not found:
         raise NoDeviceError(
             "there is no OpenCL device: install your GPU's OpenCL driver (libmali or mesa-opencl-icd for Mali), "
-            "or for a device that runs on the CPU, pip install 'pyopencl[pocl]'"
+            "or for a device that runs on the CPU, pip install 'pyopencl[pocl]', which needs binutils"
         )
     return sorted(found, key=lambda device: device.kind != "GPU")
 
