@@ -71,7 +71,10 @@ class Configured:
     def __call__(self, *arrays: ArrayLike, out: Array | Sequence[Array] | None = None) -> Any:
         """Takes an array for each of `inputs`. Gives an array, or a tuple; `out` is likewise, and may be an input."""
         if len(arrays) != len(self._names):
-            raise InputError(f"expected an array for each TensorInfo, {self._names}, but got {len(arrays)}")
+            raise InputError(
+                f"expected {len(self._names)} array(s), {self._names}, but got {len(arrays)}: "
+                "each TensorInfo given to `configure` is an input, and each array a constant"
+            )
         destinations = None
         if out is not None:
             listed: list[Any] = list(out) if isinstance(out, tuple | list) else [out]
