@@ -1,0 +1,1 @@
+"""The flags and the files of Arm NN's ExecuteNetwork."""
