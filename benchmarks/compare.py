@@ -80,9 +80,10 @@ def race_apart(*arguments):
 @click.option("--threads", "thread_counts", type=click.IntRange(1), multiple=True, default=[1], help="May be repeated.")
 @click.option("--backends", "choices", metavar="A,B", multiple=True, default=["cpu,reference"], help="May be repeated.")
 @click.option("--openvino", is_flag=True, help="Time OpenVINO too.")
+@click.option("--delegate", is_flag=True, help="Time .tflite files through the delegate too, and check its results.")
 @click.option("--seconds", default=1.0, show_default=True, help="For each engine on each model.")
 @click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Draw the speed-ups in this SVG file.")
-def main(folder, patterns, thread_counts, choices, openvino, seconds, chart):
+def main(folder, patterns, thread_counts, choices, openvino, delegate, seconds, chart):
     if not (models := find_models(folder, patterns)):
         raise click.ClickException(f"no .tflite or .onnx file in {folder} matches")
     ours = {
@@ -91,6 +92,7 @@ def main(folder, patterns, thread_counts, choices, openvino, seconds, chart):
         )
         for choice in choices
     }
+    delegated = {"Ulna (delegate)": functools.partial(engines.load_delegate, backends=choices[0].split(","))}
     try:
         notes = [report.opencl_device()] if any("opencl" in choice.split(",") for choice in choices) else []
     except ulna.Error as error:
@@ -100,8 +102,9 @@ def main(folder, patterns, thread_counts, choices, openvino, seconds, chart):
         for path, described in models.items():
             click.echo(f"{path.name}, {threads} thread(s)", err=True)
             peers = engines.PEERS[path.suffix] | ({"OpenVINO": engines.load_openvino} if openvino else {})
-            milliseconds, errors = race_apart(path, described, threads, ours | peers, seconds)
-            rows.append(report.Row(path.name, threads, milliseconds, tuple(ours)))
+            own = ours | (delegated if delegate and path.suffix == ".tflite" else {})
+            milliseconds, errors = race_apart(path, described, threads, own | peers, seconds)
+            rows.append(report.Row(path.name, threads, milliseconds, tuple(own)))
             for name, error in errors.items():
                 click.echo(f"  {name}: {error}", err=True)
     click.echo(report.markdown(rows, notes))

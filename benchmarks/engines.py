@@ -2,6 +2,8 @@
 
 import sys
 
+import numpy as np
+
 import ulna
 
 
@@ -9,11 +11,24 @@ def load_ulna(path, threads, inputs, backends):
     return ulna.load(path, threads=threads, backends=backends).run
 
 
-def load_litert(path, threads, inputs):
+def load_delegate(path, threads, inputs, backends):
+    """LiteRT with Ulna as its delegate. It must give what `ulna.load` gives."""
+    from ulna.compat.tflite import delegate
+
+    options = {"backends": ",".join(backends), "number-of-threads": threads}
+    run = load_litert(path, threads, inputs, [delegate(path, options)])
+    with ulna.load(path, threads=threads, backends=backends) as model:
+        expected = model.run(inputs)
+    if not all(np.array_equal(got, expected[spec.name]) for got, spec in zip(run(inputs), model.outputs, strict=True)):
+        raise ValueError("its results differ from those of ulna.load")
+    return run
+
+
+def load_litert(path, threads, inputs, delegates=None):
     """With its default delegate, XNNPACK."""
     from ai_edge_litert.interpreter import Interpreter
 
-    interpreter = Interpreter(model_path=str(path), num_threads=threads)
+    interpreter = Interpreter(model_path=str(path), num_threads=threads, experimental_delegates=delegates)
     indices = {detail["name"]: detail["index"] for detail in interpreter.get_input_details()}
     for name, array in inputs.items():
         interpreter.resize_tensor_input(indices[name], array.shape)

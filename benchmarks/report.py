@@ -52,7 +52,7 @@ def markdown(rows, notes=()):
     versions += [f"{name} {version(DISTRIBUTIONS[name])}" for name in peers]
     lines = [f"{hardware()}. {', '.join(versions)}.", "Median milliseconds; the speed-up is over the fastest peer."]
     lines += notes
-    engines = [*rows[0].ours, *peers]
+    engines = [*dict.fromkeys(name for row in rows for name in row.ours), *peers]
     for threads in dict.fromkeys(row.threads for row in rows):
         chosen = [row for row in rows if row.threads == threads]
         table = [[f"Model, {threads} thread(s)", *engines, "Speed-up"], ["---", *["---:"] * (len(engines) + 1)]]
