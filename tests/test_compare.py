@@ -3,6 +3,7 @@ import sys
 import numpy as np
 import onnx_files
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 from command_line import ulna_command
 from explained_models import (
     AWKWARD,
@@ -14,6 +15,7 @@ from explained_models import (
     quantized_network,
     running_total,
 )
+from tflite_files import Layer, Subgraph, Tensor, build, pack
 
 import ulna
 from ulna.insight.comparison import _difference
@@ -104,3 +106,20 @@ def test_a_peer_that_cannot_serve_is_explained(monkeypatch):
         ulna.compare(model, [[1]], "litert")
     with pytest.raises(ulna.Error, match="no backend 'nothing'"):
         ulna.compare(model, [[1]], "nothing")
+
+
+def test_litert_runs_the_signature_that_the_model_was_loaded_with():
+    def subgraph(operator):
+        x, middle, y = (Tensor("float32", (3,), name=name) for name in ("x", "middle", "y"))
+        return Subgraph([Layer(operator, [x], [middle]), Layer("ABS", [middle], [y])])
+
+    def end(name, index):
+        return [schema.TensorMapT(name=name, tensorIndex=index)]
+
+    file = build(subgraph("NEG"), subgraph("SQUARE"))
+    file.signatureDefs = [
+        schema.SignatureDefT(end("in", 0), end("out", 2), key, index) for index, key in enumerate(["negate", "square"])
+    ]
+    report = ulna.compare(ulna.load(pack(file), signature="square"), [1, -2, 3], "litert")
+    assert [entry.operator for entry in report.layers] == ["SQUARE", "ABS"]
+    assert [entry.tensor for entry in report.outputs] == ["out"] and report.first_divergence is None

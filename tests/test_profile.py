@@ -85,6 +85,7 @@ def test_work_is_counted_for_varying_sizes_late_layers_and_every_turn_of_a_loop(
     ]:
         report = ulna.profile(ulna.load(network.SerializeToString(), backends=[backend]), inputs, runs=1)
         assert report.multiply_adds == expected
+        assert {layer.operator for layer in report.layers if layer.multiply_adds} <= {"Conv", "MatMul"}
         assert {layer.backend for layer in report.layers} == {backend}
         assert bool(report.peak_gops) == (backend == "cpu") and "<table>" in report.html()
 
@@ -99,7 +100,7 @@ def test_a_backend_that_cannot_be_looked_into_is_timed_as_a_whole(monkeypatch):
 
     monkeypatch.setattr(ReferenceBackend, "compile", lambda self, graph: Sealed(graph))
     (layer,) = ulna.profile(ulna.load(quantized_network(), backends=["reference"]), QUANTIZED_INPUT, runs=1).layers
-    assert (layer.kernels, len(layer.fused), layer.multiply_adds) == (("whole partition",), 4, 8 * 8 * 8 * 27 + 5 * 32)
+    assert (layer.name, len(layer.fused), layer.multiply_adds) == ("5 layers from padded", 5, 8 * 8 * 8 * 27 + 5 * 32)
 
 
 @pytest.mark.parametrize(

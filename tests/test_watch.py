@@ -4,6 +4,7 @@ from explained_models import QUANTIZED_INPUT, quantized_network, running_total
 from test_extra_outputs import litert_tensors
 
 import ulna
+from ulna.ops.linear import SumOfProducts
 
 
 def test_the_callback_sees_every_layer_in_order():
@@ -33,3 +34,15 @@ def test_constants_and_unused_layers_that_cannot_run_are_passed_over():
     model, seen = ulna.load(onnx_files.build("float[2] x", body).SerializeToString(), backends=["reference"]), {}
     ulna.watch(model, lambda layer: seen.update({layer.name: layer.data.tolist()})).run([1, -2])
     assert seen == {"c": [2, -4], "y": [2, 4]}
+
+
+def test_watching_leaves_a_quantized_onnx_layer_on_integers(monkeypatch):
+    body = """q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z) b = DequantizeLinear(w, s, z)
+              c = MatMul(a, b) r = QuantizeLinear(c, s, z) y = DequantizeLinear(r, s, z)"""
+    network = onnx_files.build("float[1, 1] x", body, s=1.0, z=np.int8(0), w=np.int8([[3]]))
+    evaluate = SumOfProducts.evaluate
+    # Only a layer that is merged with the quantization after it is one too high.
+    monkeypatch.setattr(SumOfProducts, "evaluate", lambda *x: (y := evaluate(*x)) + (y.dtype == np.int8))
+    model, seen = ulna.load(network.SerializeToString(), backends=["reference"]), {}
+    outputs = ulna.watch(model, lambda layer: seen.update({layer.name: layer.data.item()})).run([[2]])
+    assert seen == {"q": 2, "a": 2, "c": 6, "r": 7, "y": 7} and outputs == model.run([[2]])

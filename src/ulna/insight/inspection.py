@@ -137,7 +137,7 @@ def _layers(imported: Imported, compiler: Compiler) -> Iterator[LayerFacts]:
             after[source].append(node)
     for name, tensor in imported.listing.tensors.items():
         type: TensorType | None = tensor.value.type if tensor.value else tensor.declared
-        tensors[tensor.layer][name] = type and str(type)
+        tensors[tensor.layer][name] = str(type) if type else None
     refusals = {node: _refusals(node, compiler.backends) for node in compiler.assignments}
 
     for source, nodes in before.items():

@@ -36,23 +36,26 @@ class Imported:
         return cls.of(origin.source, origin.options["shapes"], origin.options["signature"])
 
     def computable_tensors(self) -> list[NamedTensor]:
-        """All but those behind a layer that Ulna lacks, which a model that runs can have if no output needs it."""
+        """Those that depend on the inputs or state, and on no layer that Ulna lacks: unused ones may be such."""
         needed = {source for node in self.graph.nodes for source in node.sources}
         values = [tensor.value for tensor in self.listing.tensors.values() if tensor.value]
         nodes: set[Node] = set()
+        varying: set[Value] = set()
         while values:
-            if (node := values.pop().producer) and node not in nodes:
-                nodes.add(node)
-                values += node.operands
+            value = values.pop()
+            if not value.producer and value.data is None:
+                varying.add(value)
+            elif value.producer and value.producer not in nodes:
+                nodes.add(value.producer)
+                values += value.producer.operands
         lost: set[Value] = set()
         for node in sorted(nodes, key=lambda node: node.serial_number):
             if type(node.operator) is Opaque or not lost.isdisjoint(node.operands):
                 lost.update(node.outputs)
-        return [
-            tensor
-            for tensor in self.listing.tensors.values()
-            if (tensor.value not in lost and tensor.value.data is None if tensor.value else tensor.layer in needed)
-        ]
+            elif node.symbols or not varying.isdisjoint(node.operands):
+                varying.update(node.outputs)
+        tensors = self.listing.tensors.values()
+        return [tensor for tensor in tensors if (tensor.value in varying if tensor.value else tensor.layer in needed)]
 
 
 def _reader(source: Any, shapes: Mapping[str, Any], signature: str | None) -> Callable[[], Graph]:

@@ -22,7 +22,7 @@ from ulna.graph import Source
 from ulna.insight.arenas import Arena
 from ulna.insight.layers import all_nodes, graph_of, label, multiply_adds
 from ulna.insight.peak import peak_gops
-from ulna.insight.recording import Event, Recording, RecordingBackend
+from ulna.insight.recording import PARTITION, Event, Recording, RecordingBackend
 from ulna.records import Array
 from ulna.runtime import Model, load
 from ulna.runtime.containment import working_to
@@ -162,7 +162,8 @@ def _latencies(model: Model, arrays: Mapping[str, Array], runs: int) -> Iterator
 
 def _lead(sources: Sequence[Source], weighty: Container[Source]) -> Source:
     """The layer that fused work is listed under: a convolution, say, and not the padding before it."""
-    return next((source for source in sources if source in weighty), sources[0] if sources else _NO_LAYER)
+    leading = (source for source in sources if source in weighty or source.operator == PARTITION)
+    return next(leading, sources[0] if sources else _NO_LAYER)
 
 
 def _others(sources: Sequence[Source], lead: Source) -> tuple[str, ...]:

@@ -17,9 +17,12 @@ from ulna.backends.reference import ReferenceProgram
 from ulna.graph import Graph, Node, Source
 from ulna.graph.dimensions import Sizes, substitute
 from ulna.graph.rewrite import specialize
-from ulna.insight.layers import multiply_adds
+from ulna.insight.layers import label, multiply_adds
 from ulna.records import Array
 from ulna.runtime.partition import sources
+
+PARTITION = "(partition)"
+"""The operator of a made-up layer, which stands for several that can only be timed together."""
 
 
 class Event(NamedTuple):
@@ -88,6 +91,8 @@ class _RecordingProgram(Program):
             events = _by_node(specialize(self.graph, sizes) if sizes else self.graph, inputs, name)
         else:
             layers = tuple(dict.fromkeys(source for node in self.graph.nodes for source in sources(node)))
+            if len(layers) > 1:
+                layers = (Source(f"{len(layers)} layers from {label(layers[0])}", PARTITION), *layers)
             events = [Event(layers, name, "whole partition", 0, start, end)]
         recording.append(events)
         for products, count in self.products:

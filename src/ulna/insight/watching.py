@@ -58,12 +58,21 @@ class WatchedModel:
         origin = origin_of(model)
         self.inputs, self.outputs, self._callback = model.inputs, model.outputs, callback
         self.tensors: Sequence[NamedTensor] = Imported.again(origin).computable_tensors()
-        names = [*origin.options["extra_outputs"], *(tensor.name for tensor in self.tensors)]
-        self._model = load(origin.source, **{**origin.options, **options, "extra_outputs": names})
-        self._specs = {spec.name: spec for spec in self._model.outputs}
+
+        def keeping(names: Sequence[str]) -> Model:
+            names = [*origin.options["extra_outputs"], *names]
+            return load(origin.source, **{**origin.options, **options, "extra_outputs": names})
+
+        self._twins = [keeping([tensor.name for tensor in self.tensors])]
+        self._specs = {spec.name: spec for spec in self._twins[0].outputs}
+        # Float layers between a dequantization and a quantization merge with both, unless their results are
+        # asked for. So the integers, and the outputs, come from a twin that asks for no float.
+        codes = [tensor.name for tensor in self.tensors if self._specs[tensor.name].dtype.kind in "iu"]
+        if 0 < len(codes) < len(self.tensors):
+            self._twins.append(keeping(codes))
 
     def run(self, inputs: Mapping[str, ArrayLike] | ArrayLike) -> dict[str, Array]:
-        arrays = self._model.run(inputs)
+        arrays = {name: array for twin in self._twins for name, array in twin.run(inputs).items()}
         outputs = {spec.name: arrays[spec.name].copy() for spec in self.outputs}
         for tensor in self.tensors:
             name, layer = tensor.name, tensor.layer
@@ -73,7 +82,8 @@ class WatchedModel:
         return outputs
 
     def reset(self) -> None:
-        self._model.reset()
+        for twin in self._twins:
+            twin.reset()
 
 
 def watch(model: Model, callback: Callable[[LayerOutput], object]) -> WatchedModel:

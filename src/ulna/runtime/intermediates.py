@@ -31,8 +31,9 @@ def with_extra_outputs(read: Callable[[], Graph], names: Sequence[str]) -> Graph
     for name in extra:
         if name not in values:
             own = [tensor.name for tensor in listing.tensors.values() if tensor.layer.name == name]
-            near = own or difflib.get_close_matches(name, listing.tensors)
-            hint = f"did you mean {' or '.join(map(repr, near))}?" if near else "`ulna inspect --layers` lists them"
+            joined = [other for other in listing.tensors if other.startswith(f"{name};")]
+            near = own or joined or difflib.get_close_matches(name, listing.tensors)
+            hint = f"did you mean {' or '.join(map(repr, near))}?" if near else "`ulna inspect --json` lists them"
             raise InputError(f"no layer writes a tensor {name!r}; {hint}")
     outputs = [*graph.outputs, *(values[name] for name in extra)]
     return Graph(graph.inputs, outputs, [*graph.output_names, *extra], graph.states)

@@ -63,8 +63,8 @@ def command(
     input_files = [InputFile.parse(argument) for argument in inputs]
     labels = Labels.read(labels_path) if labels_path else None
     read = [model_path, labels_path, *(file.path for file in input_files)]
-    folder, *more = [file for file in input_files if file.path.is_dir()] or [None]
-    if more:
+    folder = next((file for file in input_files if file.path.is_dir()), None)
+    if any(file is not folder and file.path.is_dir() for file in input_files):
         raise click.UsageError("only one input can be a folder; put the inputs of each run in one .npz file")
     if folder:
         paths = folders.files_in(folder.path)

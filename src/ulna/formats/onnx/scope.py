@@ -16,7 +16,7 @@ from ulna.errors import Error, ModelError, UnsupportedError
 from ulna.formats.onnx import file, sizes
 from ulna.formats.onnx.rows import ROWS, Call
 from ulna.formats.translation import Layer, Translator
-from ulna.graph import Dimension, Graph, Source, TensorType, Value, constant, require
+from ulna.graph import Dimension, Graph, Source, TensorType, Value, attributed_to, constant, require
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 """The rows know what each operator means in these versions of the standard."""
@@ -89,16 +89,25 @@ class Scope(Translator[str]):
         return sizes.anchored(outputs, self.inputs, self.measurers)
 
     def inline(
-        self, graph: GraphProto, values: Mapping[str, Value], imports: Iterable[OperatorSetIdProto] = ()
+        self,
+        graph: GraphProto,
+        values: Mapping[str, Value],
+        imports: Iterable[OperatorSetIdProto] = (),
+        *,
+        is_body: bool = False,
     ) -> list[Value]:
-        """The outputs of a graph within a node. What cannot be translated here holds up the whole node."""
+        """The outputs of a graph within a node. What cannot be translated here holds up the whole node.
+
+        The nodes of a branch's or a loop's body are layers in their own right. Those of a function are its call's.
+        """
         inner = Scope(self.library.nested(imports), graph, values)
         inner.given, inner.measurers = inner.given | self.given, self.measurers
         for layer in inner.layers:
             try:
                 if reason := inner.refusal(layer):
                     raise UnsupportedError(reason)
-                outputs = inner.convert(layer, [inner.value(key) if key else None for key in layer.inputs])
+                with attributed_to(layer.source) if is_body else contextlib.nullcontext():
+                    outputs = inner.convert(layer, [inner.value(key) if key else None for key in layer.inputs])
             except Error as error:
                 raise type(error)(f"in {layer.source}: {error}") from error
             inner.values.update(

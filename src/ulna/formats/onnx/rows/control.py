@@ -52,7 +52,9 @@ def _body(call: Call, graph: GraphProto, arguments: Sequence[Value], outside: Ma
     require(len(arguments) == len(graph.input), f"its subgraph must have {len(arguments)} input(s)")
     own = dict(zip((info.name for info in graph.input), arguments, strict=True))
     stored = {tensor.name for tensor in graph.initializer}
-    return call.scope.inline(graph, {name: value for name, value in outside.items() if name not in stored} | own)
+    return call.scope.inline(
+        graph, {name: value for name, value in outside.items() if name not in stored} | own, is_body=True
+    )
 
 
 def _truth(condition: Value) -> bool:
