@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import ulna
 from ulna import system
 from ulna.backends.cpu import chains, llvm, targets
+from ulna.backends.cpu.compiler import Compilation
 from ulna.graph import Element, Graph, Quantization, constant, placeholder
 from ulna.graph.dimensions import symbol
 from ulna.graph.rewrite import apply
@@ -131,6 +132,27 @@ def test_symbolic_shapes_compile_once(network):
         patch.setattr(llvm, "compile_object", lambda *arguments: compiles.append(1) or compile_object(*arguments))
         compare(graph, network["dtype"], shapes, threads=[2])
     assert len(compiles) == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "channels", "symbolic"),
+    [((2, 9, 13, 19), 27, False), ((1, 8, 8, 16), 16, False), ((1, 7, 9, 33), 40, True)],
+)
+def test_winograd(shape, channels, symbolic):
+    """Odd extents, and bands of odd height, leave patches hanging over an edge."""
+    layer = {
+        "channels": channels,
+        "size": (3, 3),
+        "strides": (1, 1),
+        "dilations": (1, 1),
+        "extra_padding": 0,
+        "gain": 1,
+    }
+    layers = [layer | {"kind": "dense", "clamped": True}, layer | {"kind": "residual", "clamped": False}]
+    declared = (1, symbol("height"), symbol("width"), shape[3]) if symbolic else shape
+    graph = build({"dtype": "float32", "seed": 1, "layers": layers}, declared)
+    assert "winograd" in Compilation(graph, targets.host()).plan_without_code().steps[1].description
+    compare(graph, "float32", [shape, *[(1, 1, 1, shape[3]), (1, 2, 30, shape[3])] * symbolic])
 
 
 @settings(max_examples=15)

@@ -100,6 +100,7 @@ CONVOLUTIONS = {
     "first_layer": ((1, 24, 24, 3), 8, (3, 3), {"strides": (2, 2), "fused": RELU6}),
     "same_batch": ((3, 9, 7, 5), 19, (3, 3), {}),
     "valid_dilated": ((1, 12, 13, 4), 17, (3, 2), {"dilations": (2, 3), "padding": VALID}),
+    "many_channels": ((1, 9, 8, 18), 21, (3, 3), {"fused": RELU}),
     "one_channel": ((1, 20, 10, 1), 33, (10, 4), {"strides": (2, 2)}),
     "one_pixel": ((1, 1, 1, 70), 101, (1, 1), {}),
     "grouped": ((1, 6, 6, 6), 9, (3, 3), {"groups": 3}),

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from ulna.backends.cpu import ir, llvm
+from ulna.backends.cpu.kernels import winograd
 from ulna.backends.cpu.kernels.convolution import ConvolutionKernel
 from ulna.backends.cpu.kernels.depthwise import DepthwiseKernel
 from ulna.backends.cpu.kernels.elementwise import emit_map, emit_reduce
@@ -121,7 +122,8 @@ class Compilation:
             case MatrixProduct():
                 return emit_matrix_product(kernel, primitive, by_rows=by_rows)
             case Convolution() | Depthwise():
-                emitter = ConvolutionKernel if isinstance(primitive, Convolution) else DepthwiseKernel
+                direct = ConvolutionKernel if isinstance(primitive, Convolution) else DepthwiseKernel
+                emitter = winograd.WinogradKernel if winograd.suits(primitive) else direct
                 dot = self.recipes.dot_for(primitive, primitive.input.dtype)
                 with self.recipes.flushing_subnormals(kernel) if dot.sum.kind == "f" else contextlib.nullcontext():
                     return emitter(kernel, primitive, dot).emit()

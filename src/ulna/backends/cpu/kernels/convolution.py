@@ -249,10 +249,8 @@ class ConvolutionKernel:
             for count, step in self.outer:
                 tap = loops.enter_context(kernel.loop(0, count))
                 offset, run = offset + tap * kernel.size(step), run * count + tap
-            with kernel.loop(0, per_run - per_run % unrolled, unrolled) as group:
-                yield offset + group * self.dot.depth, run * per_run + group, unrolled
-            if rest := per_run % unrolled:
-                yield offset + (per_run - rest) * self.dot.depth, run * per_run + (per_run - rest), rest
+            for group, count in kernel.stretches(per_run, unrolled):
+                yield offset + group * self.dot.depth, run * per_run + group, count
 
     def _multiply(
         self, sums: Sequence[Sequence[Variable]], inputs: Sequence[Pointer], packed: Pointer, left: int

@@ -96,6 +96,15 @@ class Kernel(Function):
     def close(self) -> None:
         self.finish(self._status.value)
 
+    def stretches(self, extent: int, width: int) -> Iterator[tuple[Index, int]]:
+        """For sums, which must meet each index once: the start and length of whole stretches, then of the rest."""
+        whole = extent - extent % width
+        if whole:
+            with self.loop(0, whole, width) as start:
+                yield start, width
+        if extent > whole:
+            yield whole, extent - whole
+
     def sweep(self, extent: Index, width: int, span: tuple[Index, Index] | None = None) -> Iterator[Stretch]:
         """Loops that cover an axis, or a span of it, in stretches of `width`: `for stretch in sweep(...)`.
 
