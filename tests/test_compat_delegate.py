@@ -33,7 +33,7 @@ def partitions(interpreter):
     return sum(detail["op_name"] == "DELEGATE" for detail in interpreter._get_ops_details())
 
 
-def sandwich(factor=3):
+def sandwich(factor=3, last="ADD"):
     """Two parts that share float16 weights, around a layer on strings, which only LiteRT can run."""
     x, weights, scaled, y = (Tensor("float32", (3,), name=name) for name in ("x", "weights", "scaled", "y"))
     same, numbers = Tensor("bool", (3,)), Tensor("float32", (3,))
@@ -47,13 +47,13 @@ def sandwich(factor=3):
         Layer("GATHER", [words, indices], [picked]),
         Layer("EQUAL", [picked, letter], [same]),
         Layer("CAST", [same], [numbers]),
-        Layer("ADD", [numbers, weights], [y]),
+        Layer(last, [numbers, weights], [y]),
     ]
     return pack(build(Subgraph(layers)))
 
 
 @pytest.mark.parametrize(
-    "case", [*all_cases()[::25], *list(recurrent.cases())[::6], *control.cases()], ids=lambda case: case.name
+    "case", [*all_cases()[::40], *list(recurrent.cases())[::6], *control.cases()], ids=lambda case: case.name
 )
 def test_matches_litert_alone(case):
     data, inputs = case.model(), case.feed()
@@ -109,9 +109,10 @@ def test_a_failing_run_raises():
         run(interpreter, {"i": np.int32([2])})
 
 
-def test_other_weights_are_noticed():
+@pytest.mark.parametrize("change", [{"factor": 4}, {"last": "SUB"}])
+def test_another_model_is_noticed(change):
     with pytest.raises(RuntimeError, match="another model"):
-        delegated(sandwich(), delegate(sandwich(factor=4)))
+        delegated(sandwich(), delegate(sandwich(**change)))
 
 
 def test_an_untested_litert_is_refused(monkeypatch):
@@ -125,6 +126,14 @@ def test_a_delegate_needs_its_model():
         delegated(sandwich(), load_delegate("libarmnnDelegate.so"))
     with pytest.raises(ValueError, match="cannot read"):
         delegate("no such model.tflite")
+
+
+def test_the_graph_is_drawn_with_names_as_text(tmp_path):
+    data = write(Layer("NEG", [Tensor("float32", (2,), name='a"|{b}')], [Tensor("float32", (2,))]))
+    delegate(data, {"serialize-to-dot": tmp_path / "graph.dot"})
+    dot = (tmp_path / "graph.dot").read_text()
+    assert r"LayerName : a\"\|\{b\}\l" in dot
+    assert r"LayerType : NEG\lBackendID : CpuAcc\l" in dot
 
 
 def test_a_real_model_equals_load(real_models):

@@ -231,6 +231,8 @@ MISTAKES = {
     ValueError: {
         "needs 8 values": lambda: ann.ConstTensor(info(ann, X), X[0]),
         "2 arrays": lambda: ann.make_input_tensors([(0, info(ann, X))], [X, X]),
+        "NaN": lambda: ann.quantize(np.nan, 1, 0, "int8"),
+        "cannot be 1.5": lambda: ann.TensorShape((2.0, 1.5)),
         "uint16": lambda: ann.quantize(1, 1, 0, "uint16"),
         "range of uint8": lambda: ann.dequantize(300, 1, 0, "uint8"),
         "no axis 2": lambda: ann.TensorShape((1, 2))[2],

@@ -74,16 +74,17 @@ class TensorShape:
         return f"TensorShape{{Shape({extents}), NumDimensions: {len(self)}, NumElements: {self.GetNumElements()}}}"
 
 
-def _extent(given: int) -> int:
-    if (extent := operator.index(given)) < 0:
-        raise ValueError(f"an extent cannot be {extent}")
-    return extent
+def _extent(given: float) -> int:
+    """PyArmNN takes a whole float, such as `height / 2`."""
+    if given < 0 or given != int(given):
+        raise ValueError(f"an extent cannot be {given}")
+    return int(given)
 
 
 class TensorInfo:
     def __init__(
         self,
-        shape: Iterable[int] | TensorInfo = (),
+        shape: Iterable[int] | TensorInfo | None = None,
         dataType: int = DATA_TYPES["float32"],
         quantizationScale: float = 0.0,
         quantizationOffset: int = 0,
@@ -92,9 +93,9 @@ class TensorInfo:
         if isinstance(shape, TensorInfo):
             vars(self).update(copy.deepcopy(vars(shape)))
             return
-        self.SetShape(shape)
+        self.SetShape(() if shape is None else shape)
         self.SetDataType(dataType)
-        self.SetQuantizationScale(quantizationScale)
+        self.SetQuantizationScale(1.0 if shape is None else quantizationScale)
         self.SetQuantizationOffset(quantizationOffset)
         self.SetQuantizationDim(None)
         self.SetConstant(isConstant)
@@ -259,8 +260,8 @@ class ConstTensor(_BaseTensor):
 
 def _copied(info: TensorInfo | None) -> TensorInfo:
     if not isinstance(info, TensorInfo | None):
-        raise TypeError(f"expected a TensorInfo, not {type(info).__name__}")
-    return TensorInfo(info or ())
+        raise ValueError(f"expected a TensorInfo, not {type(info).__name__}")
+    return TensorInfo(info)
 
 
 def shaped(tensor: _BaseTensor) -> Array:
@@ -292,6 +293,8 @@ def quantize(value: Any, scale: float, offset: int, target_dtype: str) -> Any:
     """A number gives an int, and an array an array."""
     if isinstance(value, int | float | np.generic):
         return _quantized_number(float(value), scale, offset, target_dtype)
+    if np.isnan(value).any():
+        raise ValueError("NaN cannot be quantized")
     return Element(_code_type(target_dtype)).saturate(_element(scale, offset).encode(value))[()]
 
 

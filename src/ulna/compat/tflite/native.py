@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_float, c_int, c_int32, c_int64, c_size_t, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from ulna.errors import Error, UnsupportedError
 from ulna.graph.types import DType
 from ulna.records import Array
 
-TESTED_VERSIONS = {"ai_edge_litert": ("2.4.1",)}
+TESTED_VERSIONS = {"ai_edge_litert": ("1.2.0", "2.4.1")}
 
 OK, FAILED = 0, 1
 ALLOWS_DYNAMIC_TENSORS = 1
@@ -94,6 +94,12 @@ def _integer_array(values: Sequence[int]) -> ctypes.Array[c_int]:
     return (c_int * (len(values) + 1))(len(values), *values)
 
 
+class LiveNode(NamedTuple):
+    operator: int
+    inputs: list[int]
+    outputs: list[int]
+
+
 class Context:
     """One subgraph of a running interpreter, valid during one callback."""
 
@@ -102,15 +108,15 @@ class Context:
         self.tensor_count: int = self._fields.tensor_count
         self.tensors = self._fields.tensors
 
-    def nodes(self) -> dict[int, tuple[list[int], list[int]]]:
-        """The inputs and outputs of each node that no other delegate has taken, nor made."""
+    def nodes(self) -> dict[int, LiveNode]:
+        """Those that are to run, by index. The file's own have their positions there."""
         plan, node, registration = c_void_p(), POINTER(Node)(), POINTER(Registration)()
         _check(self._fields.get_plan(self._address, ctypes.byref(plan)), "list its nodes")
         found = {}
         for index in integers(plan.value or 0):
             status = self._fields.get_node(self._address, index, ctypes.byref(node), ctypes.byref(registration))
             _check(status, "describe a node")
-            found[index] = integers(node[0].inputs), integers(node[0].outputs)
+            found[index] = LiveNode(registration[0].builtin_code, integers(node[0].inputs), integers(node[0].outputs))
         return found
 
     def replace(self, nodes: Sequence[int], registration: Any, delegate: int) -> None:

@@ -9,13 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import tflite
 
 from ulna.compat.engine import Settings, identity, remembered
 from ulna.compat.tflite import native
 from ulna.compat.tflite.native import Context, integers
 from ulna.compat.tflite.options import DelegateOptions
 from ulna.errors import ModelError, UnsupportedError
-from ulna.formats.tflite.file import Subgraph
+from ulna.formats.tflite.file import Subgraph, enumeration
 from ulna.formats.tflite.parts import Parts, open_file
 from ulna.graph import Graph
 from ulna.runtime import Model
@@ -25,6 +26,7 @@ from ulna.runtime.partition import require_supported
 log = logging.getLogger("ulna")
 
 _SHAPES_KEPT = 16
+_CODES = {name: code for code, name in enumeration(tflite.BuiltinOperator).items()}
 
 
 class Partition:
@@ -84,7 +86,7 @@ class Takeover:
         matches = [subgraph for subgraph in self._subgraphs if _is_same(subgraph, context, nodes)]
         if not matches:
             raise ModelError("the delegate was made for another model than the interpreter's")
-        if len(matches) > 1:  # Their operators may differ, so LiteRT had better keep them.
+        if len(matches) > 1:  # Their options may differ, so LiteRT had better keep them.
             return
         (subgraph,) = matches
         if subgraph.index not in self._kernels:
@@ -132,13 +134,14 @@ def _callback(function: Callable[[Context, int], None]) -> Any:
     return native.Step(call)
 
 
-def _is_same(subgraph: Subgraph, context: Context, nodes: dict[int, tuple[list[int], list[int]]]) -> bool:
-    """By its wiring, its tensors' names and its weights."""
+def _is_same(subgraph: Subgraph, context: Context, nodes: dict[int, native.LiveNode]) -> bool:
+    """By its operators, its wiring, its tensors' names and its weights."""
     if context.tensor_count < subgraph.tensor_count:
         return False
     for position, layer in enumerate(subgraph.layers):
         wiring = tuple([-1 if key is None else key for key in keys] for keys in (layer.inputs, layer.outputs))
-        if nodes.get(position, wiring) != wiring:
+        node = nodes.get(position)
+        if node and node != (_CODES.get(layer.source.operator, node.operator), *wiring):
             return False
     for index in range(subgraph.tensor_count):
         stored, live = subgraph.tensor(index), context.tensors[index]
