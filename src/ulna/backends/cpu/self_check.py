@@ -32,9 +32,10 @@ def _layers(x: Value, random: np.random.Generator) -> list[Value]:
     channels = _SHAPE[-1]
     window = Window.valid((3, 3)).padded_to_same(_SHAPE[1:3])
 
-    def operands(*shape: int) -> tuple[Value, Value, Value]:
+    def operands(*shape: int, bits: int = 8) -> tuple[Value, Value, Value]:
         scales = Quantization(random.uniform(0.5, 1, shape[0]), axis=0) if x.dtype == np.int8 else None
-        weights = constant(_numbers(x.dtype, shape, random), scales or x.element.quantization)
+        codes = _numbers(x.dtype, shape, random)
+        weights = constant(codes >> (8 - bits) if x.dtype == np.int8 else codes, scales or x.element.quantization)
         bias = random.integers(-5000, 5000, shape[0]).astype(np.int32 if x.element.quantization else np.float32)
         return x, weights, constant(bias)
 
@@ -42,6 +43,7 @@ def _layers(x: Value, random: np.random.Generator) -> list[Value]:
         apply(Convolution(window, result=_element(x.dtype, 2500.0)), *operands(37, 3, 3, channels)),
         apply(Convolution(window, channels, result=_element(x.dtype, 250.0)), *operands(channels, 3, 3, 1)),
         apply(Dense(result=_element(x.dtype, 800.0), bounds=(0.0, np.inf)), *operands(70, channels)),
+        apply(Dense(result=_element(x.dtype, 400.0)), *operands(70, channels, bits=7)),
     ]
 
 

@@ -21,6 +21,7 @@ class HalfDot(LaneDot):
 
     input = weight = sum = np.dtype(np.float16)
     groups_per_load = 8
+    settles_groups = True
 
     def spread(self, words: Value, group: int, lanes: int) -> Value:
         whole, mask = _as_halves(words.resize(lanes)), f"<{lanes} x i32> splat (i32 {group})"
@@ -93,10 +94,7 @@ class MatrixDot(ByteDot):
         held = self.rearrange([pointer.to(self.word).load(groups).resize(2).bitcast(self.input) for pointer in inputs])
         for group in range(groups):
             for vector, column in enumerate(zip(*sums, strict=True)):
-                halves = pieces(weights(group, vector), 16)
-                if not vector:
-                    self.settle(sums)
-                for side, factors in enumerate(halves):
+                for side, factors in enumerate(pieces(weights(group, vector), 16)):
                     for total, both in zip(column[side::2], held[group::2], strict=True):
                         total.value = self.accumulate(total.value, both, factors)
 

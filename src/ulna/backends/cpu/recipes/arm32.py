@@ -16,6 +16,7 @@ class ShortLaneDot(LaneDot):
     """A lane can be named only in a 64-bit register."""
 
     groups_per_load = 2
+    settles_groups = True
 
 
 class ShortWideningLaneDot(WideningLaneDot):

@@ -25,6 +25,8 @@ class LaneDot(Dot):
 
     groups_per_load = 4
     spare_registers = 2
+    settles_groups: ClassVar[bool] = False
+    """Whether it spills unless sums are settled for every group, and not only every load. That doubles LLVM's time."""
 
     def most_pixels(self, registers: int, vectors: int) -> int:
         return (registers - self.spare_registers) // (vectors + 1)
@@ -36,17 +38,15 @@ class LaneDot(Dot):
         for group in range(groups):
             for vector, column in enumerate(zip(*sums, strict=True)):
                 factors = weights(group, vector)
-                if not vector:  # After the load, which can then overlap the group before.
-                    self.settle(sums)
+                # After the load, which can then overlap the group before.
+                if not vector and (not group or self.settles_groups):
+                    for total in itertools.chain(*sums):
+                        total.value = self.settled(total.value)
                 for total, words in zip(column, held, strict=True):
                     total.value = self.accumulate(total.value, self.spread(words, group, total.lanes), factors)
 
     def settled(self, sums: Value) -> Value:
         return sums.function.value(f'call {sums.type} asm sideeffect "", "=w,0"({sums})', sums.dtype, sums.lanes)
-
-    def settle(self, sums: Sequence[Sequence[Variable]]) -> None:
-        for total in itertools.chain(*sums):
-            total.value = self.settled(total.value)
 
     def spread(self, words: Value, group: int, lanes: int) -> Value:
         """One group of inputs in every lane, which LLVM folds into the multiplication."""
