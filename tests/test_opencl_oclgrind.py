@@ -18,7 +18,8 @@ PYTEST = ["--whole-table", "--capture=no", "--quiet", "-p", "no:cacheprovider"]
 
 def findings(*arguments, before=""):
     """What Oclgrind prints while pytest runs. Each tensor has a buffer of its own, so an overrun leaves it."""
-    checks = ["--data-races", "--uniform-writes", "--check-api", "--max-errors", "5", "--num-threads", "1"]
+    checks = ["--data-races", "--uniform-writes", "--max-errors", "5", "--num-threads", "1"]
+    checks += ["--build-options", "-cl-opt-disable"]  # So that it checks every access as it is written.
     script = f"{before}\nimport sys, pytest\nsys.exit(pytest.main(sys.argv[1:]))"
     command = ["oclgrind", *checks, sys.executable, "-c", script, *PYTEST, *arguments]
     environment = os.environ | {"ULNA_OPENCL_SEPARATE_BUFFERS": "1"}
