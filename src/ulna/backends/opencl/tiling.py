@@ -74,9 +74,9 @@ def guess(primitive: Primitive, device: Device) -> Tiling:
     if isinstance(primitive, Reduce):
         if any(view.strides[primitive.output.rank - 1] not in (0, 1) for view in primitive.reads() if size > 1):
             lanes = 1
-        # A long sum is shared even on a CPU, which keeps its rounding error small.
+        # Sharing a sum keeps its rounding error small, and has neighbouring items read neighbouring terms.
         count = math.prod(static(primitive.extents))
-        rows = TEAMS[-1] if count >= 4096 or (count >= 256 and size < enough * lanes) else 1
+        rows = 64 if count >= 4096 else 32 if count >= 256 and (lanes == 1 or size < enough * lanes) else 1
     else:
         while rows > 1 and size < enough * lanes * rows:
             rows //= 2

@@ -103,7 +103,8 @@ class Renderer:
 
     def _limited(self, index: Value, extent: int) -> Value:
         signed, unsigned = (type_name(np.dtype(dtype), index.lanes) for dtype in (np.int32, np.uint32))
-        return self.kernel.let(INT, index.lanes, f"as_{signed}(min(as_{unsigned}({index.text}), {extent - 1}u))")
+        last = f"({unsigned}){extent - 1}u"  # Oclgrind gets the minimum of a vector and a scalar wrong.
+        return self.kernel.let(INT, index.lanes, f"as_{signed}(min(as_{unsigned}({index.text}), {last}))")
 
 
 def literal_text(number: float, dtype: DType) -> str:
