@@ -23,7 +23,7 @@ def classify(images: np.ndarray, model: ulna.Model) -> list[int]:
 
 def noisy_sevens(count: int) -> np.ndarray:
     seven = np.asarray(Image.open(HERE / "seven.png").resize((8, 8)))
-    return np.clip(seven + np.random.default_rng(0).normal(0, 60, (count, 8, 8)), 0, 255)
+    return np.clip(seven + np.random.default_rng(0).normal(0, 150, (count, 8, 8)), 0, 255)
 
 
 def main() -> None:
