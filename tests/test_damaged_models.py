@@ -98,3 +98,9 @@ def test_names_stay_text_in_error_messages():
         message = messages_about(data, feed)
         assert r"\nError: <b>\x1b[2J" in message
         assert "\nError" not in message and "\x1b" not in message
+
+
+def test_a_domain_that_is_not_text():
+    data = onnx_files.build("float[2] x", "y = local.Halve (x)").SerializeToString()
+    with pytest.raises(ulna.ModelError, match="not text"):
+        ulna.load(data.replace(b"local", b"l\xffcal"))

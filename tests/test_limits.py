@@ -19,6 +19,7 @@ from ulna.lowering.expression import coordinate, load
 from ulna.lowering.primitives import Map, Repeat, Task
 from ulna.lowering.views import View
 from ulna.ops.movement import Broadcast
+from ulna.passes import optimize
 from ulna.runtime import compiling
 
 on_both_backends = pytest.mark.parametrize("backend", ["reference", "cpu"])
@@ -82,6 +83,21 @@ def test_calls_that_multiply_are_counted_without_being_written_out():
         ulna.load(branches(30, both=True))
     with pytest.raises(ulna.ModelError, match="ULNA_MAX_NESTING"):
         ulna.load(branches(1200))
+
+
+def test_functions_that_multiply_are_counted_without_being_written_out():
+    header = '<domain: "local", opset_import: ["": 18, "local": 1]>'
+    twice = [f"{header} F{n} (a) => (c) {{ b = local.F{n + 1} (a) c = local.F{n + 1} (b) }}" for n in range(25)]
+    functions = " ".join([*twice, f"{header} F25 (a) => (b) {{ b = Neg (a) }}"])
+    with pytest.raises(ulna.ModelError, match="ULNA_MAX_NODES"):
+        ulna.load(onnx_files.build("float[2] x", "y = local.F0 (x)", functions=functions).SerializeToString())
+
+
+def test_a_long_run_of_layers_that_merge_is_cut():
+    """Or each merge would copy the names of all the layers before it."""
+    body = " ".join(f"t{n + 1} = Relu (t{n})" for n in range(450))
+    graph = optimize(onnx_files.imported(onnx_files.build("float[2] t0", body, "t450")))
+    assert [len(node.sources) for node in graph.nodes] == [200, 200, 50]
 
 
 def test_a_tensor_that_kernels_cannot_count_is_refused_whatever_the_limits(monkeypatch):

@@ -69,7 +69,7 @@ def check_calls(main: Part, contents: Callable[[Part], tuple[int, Iterable[Part]
     def measure(part: Part) -> tuple[int, int]:
         """Its layers, and the levels of calls below it."""
         if part in callers:
-            raise ModelError("its subgraphs or functions call each other without end")
+            raise ModelError("its subgraphs or functions call themselves without end")
         if part not in measured:
             NESTING.check(len(callers), "the model nests subgraphs or functions at least {} deep")
             callers.add(part)

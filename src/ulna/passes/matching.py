@@ -11,6 +11,7 @@ from ulna.ops.movement import channel_axis
 from ulna.ops.unary import Function, Unary
 
 Uses: TypeAlias = Mapping[Value, int]
+_MOST_LAYERS_A_NODE = 200
 
 
 def contains(graph: Graph, *kinds: type[Operator]) -> bool:
@@ -19,8 +20,16 @@ def contains(graph: Graph, *kinds: type[Operator]) -> bool:
 
 
 def is_private(value: Value, uses: Uses) -> bool:
-    """Whether a value has no second reader. One made inside a replacement is not counted at all."""
-    return uses[value] <= 1
+    """Whether a value's producer may merge into its reader: there is no second one.
+
+    A value made inside a replacement is not counted at all.
+    """
+    return uses[value] <= 1 and can_merge_further(value)
+
+
+def can_merge_further(value: Value) -> bool:
+    """Each merge copies a node's list of layers, so a very long run is cut, which keeps its time linear."""
+    return not value.producer or len(value.producer.sources) < _MOST_LAYERS_A_NODE
 
 
 def has_one_scale(node: Node) -> bool:

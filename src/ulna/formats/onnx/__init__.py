@@ -10,6 +10,7 @@ from onnx import ValueInfoProto
 from ulna.errors import InputError, UnsupportedError
 from ulna.formats import Shapes
 from ulna.formats.onnx import file
+from ulna.formats.onnx.calls import check_calls
 from ulna.formats.onnx.scope import Library, Scope
 from ulna.graph import Graph, Symbolic, TensorType, Value
 from ulna.graph.dimensions import substitute
@@ -20,6 +21,7 @@ def read(data: memoryview, *, shapes: Shapes, signature: str | None, folder: Pat
     if signature is not None:
         raise InputError(f"there is no signature {signature!r}: an ONNX model has none")
     model = file.parse(data, folder)
+    check_calls(model)
     stored = file.stored_tensors(model.graph)
     types = {info.name: _input_type(info, shapes) for info in model.graph.input if info.name not in stored}
     for info in model.graph.output:

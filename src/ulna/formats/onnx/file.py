@@ -11,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
+from ulna import limits
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats import external
 from ulna.graph import Dimension, Element, TensorType, require
@@ -23,7 +24,6 @@ _DTYPES = {"FLOAT": "float32", "DOUBLE": "float64"} | {
     for name in ("float16", "bfloat16", "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 }
 _TYPE_NAMES = {code: name for name, code in TensorProto.DataType.items()}
-_LARGEST_SPARSE_TENSOR = 2**31
 
 
 def parse(data: memoryview, folder: Path | None = None) -> ModelProto:
@@ -94,7 +94,7 @@ def array_of(tensor: TensorProto | SparseTensorProto) -> Array:
             array = onnx.numpy_helper.to_array(tensor)
             return np.asarray(array.view(np.uint8) != 0) if dtype.kind == "b" else array.astype(dtype, copy=False)
         values, indices = array_of(tensor.values), array_of(tensor.indices)
-        require(np.prod(tensor.dims, dtype=float) <= _LARGEST_SPARSE_TENSOR, "a sparse tensor is too large")
+        limits.check_tensor(tensor.dims, values.itemsize)
         dense = np.zeros(tensor.dims, values.dtype)
         dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
     except (ValueError, TypeError, IndexError) as error:

@@ -20,7 +20,6 @@ from ulna.graph import Dimension, Graph, Source, TensorType, Value, attributed_t
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 """The rows know what each operator means in these versions of the standard."""
-_DEEPEST_NESTING = 40
 _REFUSED_FAMILIES = {
     "strings": ("String", "Regex", "TfIdf"),
     "sequences": ("Sequence", "ConcatFromSequence", "SplitToSequence"),
@@ -44,7 +43,6 @@ class Library:
         return cls(_versions(model.opset_import), functions)
 
     def nested(self, imports: Iterable[OperatorSetIdProto] = ()) -> Library:
-        require(self.depth < _DEEPEST_NESTING, "functions call themselves, or graphs are nested too deeply")
         return replace(self, opsets={**self.opsets, **_versions(imports)}, depth=self.depth + 1)
 
     def function(self, node: NodeProto) -> FunctionProto | None:
@@ -153,7 +151,7 @@ class Scope(Translator[str]):
             for family, prefixes in _REFUSED_FAMILIES.items():
                 if name.startswith(prefixes):
                     return f"{family} are not supported"
-            if "training" in layer.content.domain:
+            if "training" in name:
                 return "training is not supported"
             if not (schema and (schema.has_function or schema.has_context_dependent_function)):
                 return "Ulna does not have this operator"
@@ -235,12 +233,17 @@ class Scope(Translator[str]):
     def bookmark(
         self, layers: Sequence[Layer[str]], inputs: Sequence[str], outputs: Sequence[str]
     ) -> tuple[bytes, Any]:
-        graph = GraphProto(
-            node=[layer.content for layer in layers],
-            input=[onnx.ValueInfoProto(name=name) for name in inputs],
-            output=[self.declared.get(name, onnx.ValueInfoProto(name=name)) for name in outputs],
-        )
-        imports = [OperatorSetIdProto(domain=name, version=version) for name, version in self.library.opsets.items()]
+        try:
+            graph = GraphProto(
+                node=[layer.content for layer in layers],
+                input=[onnx.ValueInfoProto(name=name) for name in inputs],
+                output=[self.declared.get(name, onnx.ValueInfoProto(name=name)) for name in outputs],
+            )
+            imports = [
+                OperatorSetIdProto(domain=name, version=version) for name, version in self.library.opsets.items()
+            ]
+        except ValueError as error:
+            raise ModelError("the ONNX file is damaged: a name in it is not text") from error
         excerpt = ModelProto(graph=graph, opset_import=imports, functions=self.library.functions.values())
         return excerpt.SerializeToString(), tuple(layer.source.index for layer in layers)
 
