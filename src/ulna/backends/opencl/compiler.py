@@ -54,7 +54,7 @@ def require_supported(routine: Routine, device: Device) -> None:
     for primitive in (task.primitive for task in tasks(routine)):
         decline_unless(type(primitive) in _EMITTERS, f"there is no kernel for {type(primitive).__name__}")
         decline_unless(
-            device.float64 or np.float64 not in _types(primitive), "it needs float64, which the device lacks"
+            device.float64 or np.dtype(np.float64) not in _types(primitive), "it needs float64, which the device lacks"
         )
         for buffer in (view.buffer for view in (primitive.output, *primitive.reads())):
             least_bytes = bounds(buffer.size)[0] * buffer.dtype.itemsize

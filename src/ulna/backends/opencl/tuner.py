@@ -54,5 +54,5 @@ def candidates(valid: Sequence[Tiling], start: Tiling, level: str) -> list[Tilin
     if level == "exhaustive":
         return list(valid)
     tile_reach, group_reach = (1, 1) if level == "rapid" else (2, 3)
-    near = ((tiling, *distances(tiling, start)) for tiling in valid)
-    return [tiling for tiling, lanes, rows, group in near if lanes + rows <= tile_reach and group <= group_reach]
+    near = ((tiling, distances(tiling, start)) for tiling in valid)
+    return [tiling for tiling, (lanes, rows, group) in near if lanes + rows <= tile_reach and group <= group_reach]
