@@ -21,7 +21,7 @@ from ulna.backends.cpu.kernels.render import Position
 from ulna.backends.cpu.recipes.portable import Dot, Recipes
 from ulna.graph import Dimension
 from ulna.graph.dimensions import ceiling_divide
-from ulna.lowering.primitives import Convolution
+from ulna.lowering.primitives import Contraction
 from ulna.lowering.views import View
 from ulna.records import Array
 
@@ -93,7 +93,7 @@ def choose_tile(
 class ConvolutionKernel:
     """For a primitive that `staging` has prepared: one image, no padding, contiguous channels."""
 
-    def __init__(self, kernel: Kernel, primitive: Convolution, dot: Dot) -> None:
+    def __init__(self, kernel: Kernel, primitive: Contraction, dot: Dot) -> None:
         self.kernel, self.primitive, self.dot = kernel, primitive, dot
         self.stage = OutputStage(kernel, primitive, dot)
         self.lanes = self.stage.lanes

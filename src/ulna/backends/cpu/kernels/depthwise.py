@@ -18,7 +18,7 @@ from ulna.backends.cpu.kernels.render import Position
 from ulna.backends.cpu.recipes.portable import Dot
 from ulna.graph.dimensions import ceiling_divide
 from ulna.lowering.expression import walk
-from ulna.lowering.primitives import Depthwise
+from ulna.lowering.primitives import Contraction
 
 Tap = tuple[int, int]
 UNROLLED_PRODUCTS = 400
@@ -44,7 +44,7 @@ def group_taps(size: tuple[int, ...], depth: int) -> list[tuple[Tap, ...]]:
 class DepthwiseKernel:
     """For a primitive that `staging` has prepared: one image, no padding, contiguous channels."""
 
-    def __init__(self, kernel: Kernel, primitive: Depthwise, dot: Dot) -> None:
+    def __init__(self, kernel: Kernel, primitive: Contraction, dot: Dot) -> None:
         self.kernel, self.primitive, self.dot = kernel, primitive, dot
         self.stage = OutputStage(kernel, primitive, dot)
         self.taps = group_taps(primitive.window.size, dot.depth)
