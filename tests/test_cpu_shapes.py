@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import ulna
 from ulna import system
-from ulna.backends.cpu import chains, llvm, targets
-from ulna.backends.cpu.compiler import Compilation
+from ulna.backends.cpu import chains, compiler, llvm, targets
+from ulna.backends.cpu.recipes.portable import Recipes
 from ulna.graph import Element, Graph, Quantization, constant, placeholder
 from ulna.graph.dimensions import symbol
 from ulna.graph.rewrite import apply
@@ -151,16 +151,24 @@ def test_winograd(shape, channels, symbolic):
     layers = [layer | {"kind": "dense", "clamped": True}, layer | {"kind": "residual", "clamped": False}]
     declared = (1, symbol("height"), symbol("width"), shape[3]) if symbolic else shape
     graph = build({"dtype": "float32", "seed": 1, "layers": layers}, declared)
-    assert "winograd" in Compilation(graph, targets.host()).plan_without_code().steps[1].description
+    assert "winograd" in compiler.Compilation(graph, targets.host()).plan_without_code().steps[1].description
     compare(graph, "float32", [shape, *[(1, 1, 1, shape[3]), (1, 2, 30, shape[3])] * symbolic])
+
+
+@pytest.mark.parametrize("weight", [64, -64, 65, -65])
+def test_the_largest_bytes_never_saturate(weight):
+    """Weights within 64 go through `vpmaddubsw` on x86, whose pairs of products must fit 16 bits."""
+    x = placeholder(Element(np.dtype(np.uint8)).of_shape((1, 3, 5, 12)), "x")
+    weights = constant(np.full((9, 1, 1, 12), weight, np.int8))
+    y = apply(Convolution(Window.valid((1, 1)), result=Element(np.dtype(np.int32))), x, weights)
+    model = ulna.load(Graph([x], [y], ["y"]), backends=["cpu"])
+    assert (model.run(np.full(x.shape, 255, np.uint8))["y"] == 12 * 255 * weight).all()
 
 
 @settings(max_examples=15)
 @given(NETWORK)
 def test_portable_recipes(network):
-    """With no extension beyond the architecture's oldest, as on a processor that has no recipes of its own."""
-    host = targets.host()
-    plain = targets.Target(host.triple, host.cpu, host.features & {"sse4.2", "neon"})
+    """As on a processor that has no recipes of its own."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(targets, "host", lambda: plain)
+        patch.setattr(compiler, "recipes_for", Recipes)
         compare(build(network, network["shape"]), network["dtype"], [network["shape"]], threads=[1])

@@ -31,6 +31,10 @@ def arithmetic():
                 settings = options(operator, fusedActivationFunction=fused)
                 layer = Layer(operator.upper(), inputs, [activation(dtype, (), 2.9, 5)], settings)
                 yield Case(f"{operator.lower()}_{variant}_{dtype}", [layer])
+    # With these scales, two of all the pairs of codes differ if any part of the ratio is computed in float32.
+    factors, codes = [Tensor("int8", (256, 1), 0.017), Tensor("int8", (256,), 0.047)], all_codes("int8")
+    layer = Layer("MUL", factors, [Tensor("int8", (), 0.11)], options("Mul"))
+    yield Case("mul_ratio_is_float64", [layer], [codes[:, None], codes])
     x, y = Tensor("float32", (19,)), Tensor("float32", (19,))
     ignored = [options("Add", fusedActivationFunction=fused) for fused in (TANH, SIGN_BIT)]
     yield side_by_side("add_ignores_tanh_and_sign_bit", [Layer("ADD", [x, y], [Tensor("float32")], o) for o in ignored])
