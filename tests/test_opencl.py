@@ -59,7 +59,7 @@ def test_what_is_missing_is_named(lacking, monkeypatch, caplog):
         monkeypatch.setitem(sys.modules, "pyopencl", None)
     else:
         monkeypatch.setattr(pytest.importorskip("pyopencl"), "get_platforms", list)
-    advice = "pip install 'ulna[opencl]'" if lacking == "pyopencl" else "install your GPU's OpenCL driver"
+    advice = "pip install pyopencl" if lacking == "pyopencl" else "install your GPU's OpenCL driver"
     ulna_command("devices").assert_refused(advice)
     with pytest.raises(ulna.UnsupportedError) as error:
         ulna.load(DENSE, backends=["opencl"])

@@ -46,7 +46,7 @@ def listed() -> list[Device]:
     try:
         import pyopencl as cl
     except ImportError as error:
-        raise NoDeviceError("the opencl backend needs pyopencl: pip install 'ulna[opencl]'") from error
+        raise NoDeviceError("the opencl backend needs pyopencl: pip install pyopencl") from error
     try:
         platforms = cl.get_platforms()
     except cl.Error:  # How the loader says that no driver is registered.
