@@ -17,7 +17,7 @@ import numpy as np
 
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.listing import Listing, filling
-from ulna.graph import Element, Source, TensorType, Value, attributed_to
+from ulna.graph import Element, Source, TensorType, Value, attributed_to, required
 from ulna.graph.dimensions import UndecidableError, symbol
 from ulna.graph.rewrite import apply_many
 from ulna.ops.control import Deferred, Opaque
@@ -54,6 +54,23 @@ class Layer(Generic[Key]):
     outputs: Sequence[Key | None]
     content: Any
     """The file's own record of it."""
+
+
+class PositionalInputs:
+    """What a row is given, in a format whose layers may leave inputs out."""
+
+    inputs: Sequence[Value | None]
+
+    def optional(self, position: int) -> Value | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def __getitem__(self, position: int) -> Value:
+        return required(self.optional(position), f"input {position} is missing")
+
+    @property
+    def operands(self) -> list[Value]:
+        """All inputs, none of which may be absent."""
+        return [self[position] for position in range(len(self.inputs))]
 
 
 class Translator(ABC, Generic[Key]):

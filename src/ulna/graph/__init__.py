@@ -2,7 +2,7 @@
 
 from ulna.graph.dimensions import Dimension, Shape, Symbolic
 from ulna.graph.nodes import Graph, Node, Source, State, Value, attributed_to, constant, placeholder
-from ulna.graph.operator import Operator, Tensor, require
+from ulna.graph.operator import Operator, Tensor, require, required
 from ulna.graph.types import Element, Quantization, TensorType
 
 __all__ = [
@@ -23,4 +23,5 @@ __all__ = [
     "constant",
     "placeholder",
     "require",
+    "required",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -11,11 +11,20 @@ from ulna.errors import ModelError
 from ulna.graph.types import Element, TensorType
 from ulna.records import Array, Record
 
+T = TypeVar("T")
+
 
 def require(condition: object, problem: str) -> None:
     """Reject a node whose inputs or attributes break its operator's contract."""
     if not condition:
         raise ModelError(problem)
+
+
+def required(item: T | None, problem: str) -> T:
+    """Something optional that a node cannot do without."""
+    if item is None:
+        raise ModelError(problem)
+    return item
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ from onnx.defs import OpSchema
 
 from ulna.errors import UnsupportedError
 from ulna.formats.onnx import sizes
+from ulna.formats.translation import PositionalInputs
 from ulna.graph import Dimension, Value, require
 from ulna.graph.dimensions import UndecidableError
 from ulna.records import Array
@@ -24,7 +25,7 @@ _REQUIRED: Any = object()
 
 
 @dataclass(frozen=True)
-class Call:
+class Call(PositionalInputs):
     """One node of the file, with its inputs translated."""
 
     scope: Scope
@@ -56,20 +57,6 @@ class Call:
             require(
                 attribute.type == int(expected), f"the attribute {attribute.name!r} must be {expected.name.lower()}"
             )
-
-    def optional(self, position: int) -> Value | None:
-        return self.inputs[position] if position < len(self.inputs) else None
-
-    def __getitem__(self, position: int) -> Value:
-        value = self.optional(position)
-        require(value, f"input {position} is missing")
-        assert value
-        return value
-
-    @property
-    def operands(self) -> list[Value]:
-        """All inputs, none of which may be absent."""
-        return [self[position] for position in range(len(self.inputs))]
 
     def wants(self, position: int) -> bool:
         """Whether the node has this optional output."""

@@ -13,8 +13,8 @@ import tflite
 from ulna.errors import UnsupportedError
 from ulna.formats.tflite.file import StoredTensor, enumeration
 from ulna.formats.tflite.flow import Effects
-from ulna.formats.translation import Layer, known
-from ulna.graph import Element, TensorType, Value, require
+from ulna.formats.translation import Layer, PositionalInputs, known
+from ulna.graph import Element, TensorType, Value, require, required
 from ulna.graph.rewrite import apply
 from ulna.ops.elementwise import Clamp
 from ulna.ops.windows import Window
@@ -27,7 +27,7 @@ _ACTIVATIONS = enumeration(tflite.ActivationFunctionType)
 
 
 @dataclass(frozen=True)
-class Call:
+class Call(PositionalInputs):
     """One operator of the file, with its inputs translated."""
 
     translator: SubgraphTranslator
@@ -46,30 +46,20 @@ class Call:
         require(self.declared, "it has no output")
         return self.declared[0].element
 
-    def optional(self, position: int) -> Value | None:
-        return self.inputs[position] if position < len(self.inputs) else None
-
-    def __getitem__(self, position: int) -> Value:
-        value = self.optional(position)
-        require(value, f"input {position} is missing")
-        assert value
-        return value
-
-    @property
-    def operands(self) -> list[Value]:
-        """All inputs, where none is optional."""
-        return [self[position] for position in range(len(self.inputs))]
-
     def stored(self, position: int) -> StoredTensor:
         """The file's record of an input that is present."""
-        key = self.layer.inputs[position]
-        assert key is not None
+        key = required(self.layer.inputs[position], f"input {position} is missing")
         return self.translator.flow.tensor(key)
 
     def integers(self, position: int) -> list[int]:
         """An input that is a parameter, flattened."""
         require(self[position].dtype.kind in "iu", f"input {position} must hold integers")
         return known(self[position]).ravel().tolist()
+
+    def integer(self, position: int) -> int:
+        numbers = self.integers(position)
+        require(len(numbers) == 1, f"input {position} must be one integer")
+        return numbers[0]
 
     def options(self, schema_table: Any) -> SimpleNamespace:
         return self.layer.content.options(schema_table)
@@ -110,11 +100,6 @@ def row(*names: str) -> Callable[[_Row], _Row]:
         return function
 
     return register
-
-
-def axis_of(x: Value, axis: int) -> int:
-    require(-x.rank <= axis < x.rank, f"{x.type} has no axis {axis}")
-    return axis % x.rank
 
 
 def activated(value: Value, options: SimpleNamespace) -> Value:

@@ -7,7 +7,7 @@ import math
 import numpy as np
 import tflite
 
-from ulna.formats.tflite.rows.call import Call, axis_of, row
+from ulna.formats.tflite.rows.call import Call, row
 from ulna.formats.tflite.rows.movement import as_output
 from ulna.formats.translation import known
 from ulna.graph import Quantization, Value, constant, require
@@ -27,7 +27,11 @@ def _codes(x: Value) -> Value:
 def gather(call: Call) -> Value:
     x, indices, options = call[0], call[1], call.options(tflite.GatherOptions)
     batch_rank = options.BatchDims + indices.rank if options.BatchDims < 0 else options.BatchDims
-    return apply(Gather(axis_of(x, options.Axis), batch_rank), x if x.element == call.result else _codes(x), indices)
+    return apply(
+        Gather(layouts.normalized_axis(options.Axis, x.rank), batch_rank),
+        x if x.element == call.result else _codes(x),
+        indices,
+    )
 
 
 @row("GATHER_ND")
@@ -78,10 +82,9 @@ def reverse_sequence(call: Call) -> Value:
 
 @row("ONE_HOT")
 def one_hot(call: Call) -> Value:
-    indices, depth = call[0], call.integers(1)
-    require(len(depth) == 1, "the depth must be one integer")
+    indices, depth = call[0], call.integer(1)
     axis = layouts.normalized_axis(call.options(tflite.OneHotOptions).Axis, indices.rank + 1)
-    return apply(OneHot(depth[0], axis), indices, as_output(call, call[2]), as_output(call, call[3]))
+    return apply(OneHot(depth, axis), indices, as_output(call, call[2]), as_output(call, call[3]))
 
 
 @row("RANGE")

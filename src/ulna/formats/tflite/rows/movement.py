@@ -21,12 +21,6 @@ def as_output(call: Call, x: Value) -> Value:
     return x if x.element == call.result else apply(Reinterpret(call.result.quantization), x)
 
 
-def _scalar(call: Call, position: int) -> int:
-    values = call.integers(position)
-    require(len(values) == 1, f"input {position} must be one integer")
-    return values[0]
-
-
 def _pairs(call: Call, position: int) -> Padding:
     widths = call.integers(position)
     require(len(widths) % 2 == 0, f"input {position} must hold pairs")
@@ -65,7 +59,7 @@ def squeeze(call: Call) -> Value:
 
 @row("EXPAND_DIMS")
 def expand_dims(call: Call) -> Value:
-    return layouts.expand_dims(call[0], _scalar(call, 1))
+    return layouts.expand_dims(call[0], call.integer(1))
 
 
 @row("TRANSPOSE")
@@ -128,12 +122,12 @@ def unpack(call: Call) -> list[Value]:
 
 @row("SPLIT")
 def split(call: Call) -> list[Value]:
-    return layouts.split(call[1], len(call.declared), _scalar(call, 0))
+    return layouts.split(call[1], len(call.declared), call.integer(0))
 
 
 @row("SPLIT_V")
 def split_v(call: Call) -> list[Value]:
-    return layouts.split(call[0], call.integers(1), _scalar(call, 2))
+    return layouts.split(call[0], call.integers(1), call.integer(2))
 
 
 @row("REVERSE_V2")

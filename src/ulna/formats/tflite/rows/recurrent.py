@@ -13,7 +13,7 @@ from ulna.errors import UnsupportedError
 from ulna.formats.tflite.file import enumeration
 from ulna.formats.tflite.rows.call import CLAMPS, Call, row
 from ulna.formats.translation import known
-from ulna.graph import Element, Quantization, Tensor, Value, constant, require
+from ulna.graph import Element, Quantization, Tensor, Value, constant, require, required
 from ulna.graph.rewrite import apply, apply_many
 from ulna.ops.dynamic_range import DynamicRange
 from ulna.ops.fixed_point_lstm import FixedPointLSTM
@@ -163,9 +163,7 @@ def _stacked(call: Call, positions: Sequence[int]) -> Value | None:
 
 
 def _input_weights(call: Call, positions: Sequence[int], auxiliary: Sequence[int]) -> Value:
-    weights, more = _stacked(call, positions), _stacked(call, auxiliary)
-    require(weights, "the weights are missing")
-    assert weights
+    weights, more = required(_stacked(call, positions), "the weights are missing"), _stacked(call, auxiliary)
     if more and more.element.quantization:
         raise UnsupportedError("quantized weights for an auxiliary input are not supported")
     return concatenate([weights, more], 1) if more else weights

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import tflite
 
-from ulna.formats.tflite.rows.call import Call, axis_of, row
+from ulna.formats.tflite.rows.call import Call, row
 from ulna.graph import Value, require
 from ulna.graph.rewrite import apply, apply_many
+from ulna.ops.layouts import normalized_axis
 from ulna.ops.ordering import ArgExtreme, TopK
 from ulna.ops.reduction import CumulativeSum, Reduce, Reduction, SegmentReduce, without_axes
 
@@ -27,36 +28,36 @@ _SEGMENT_REDUCTIONS = {
 }
 
 
-def _integer(call: Call, position: int) -> int:
-    numbers = call.integers(position)
-    require(len(numbers) == 1, f"input {position} must hold one integer")
-    return numbers[0]
-
-
 @row(*_REDUCTIONS)
 def reduce(call: Call) -> Value:
     x = call[0]
-    axes = tuple(sorted({axis_of(x, axis) for axis in call.integers(1) if x.rank}))  # A scalar ignores them.
+    axes = tuple(
+        sorted({normalized_axis(axis, x.rank) for axis in call.integers(1) if x.rank})
+    )  # A scalar ignores them.
     reduced = apply(Reduce(_REDUCTIONS[call.name], axes, call.result), x)
     return reduced if call.options(tflite.ReducerOptions).KeepDims else without_axes(reduced, axes)
 
 
 @row("ARG_MAX", "ARG_MIN")
 def arg_extreme(call: Call) -> Value:
-    axis = axis_of(call[0], _integer(call, 1))
+    axis = normalized_axis(call.integer(1), call[0].rank)
     return without_axes(apply(ArgExtreme(axis, call.name == "ARG_MAX", call.result.dtype), call[0]), [axis])
 
 
 @row("TOPK_V2")
 def top_k(call: Call) -> tuple[Value, ...]:
     require(len(call.declared) == 2, "it must have two outputs")
-    return apply_many(TopK(axis_of(call[0], -1), _integer(call, 1), index_type=call.declared[1].dtype), call[0])
+    return apply_many(
+        TopK(normalized_axis(-1, call[0].rank), call.integer(1), index_type=call.declared[1].dtype), call[0]
+    )
 
 
 @row("CUMSUM")
 def cumulative_sum(call: Call) -> Value:
     options = call.options(tflite.CumsumOptions)
-    return apply(CumulativeSum(axis_of(call[0], _integer(call, 1)), options.Exclusive, options.Reverse), call[0])
+    return apply(
+        CumulativeSum(normalized_axis(call.integer(1), call[0].rank), options.Exclusive, options.Reverse), call[0]
+    )
 
 
 @row("SEGMENT_SUM")
@@ -68,4 +69,4 @@ def segment_sum(call: Call) -> Value:
 
 @row(*_SEGMENT_REDUCTIONS)
 def unsorted_segments(call: Call) -> Value:
-    return apply(SegmentReduce(_SEGMENT_REDUCTIONS[call.name], _integer(call, 2)), call[0], call[1])
+    return apply(SegmentReduce(_SEGMENT_REDUCTIONS[call.name], call.integer(2)), call[0], call[1])
