@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import EllipsisType
 from typing import TypeAlias
 
-from ulna.graph import Dimension, Element, Value, require
+from ulna.graph import Dimension, Element, Quantization, Value, require
 from ulna.graph.dimensions import assume_equal, bounds, ceiling_divide, maximum, minimum, product
 from ulna.graph.rewrite import apply
-from ulna.ops.movement import Broadcast, Concatenate, Pad, Reshape, Slice, Transpose, resolve_shape
+from ulna.ops.movement import Broadcast, Concatenate, Pad, Reinterpret, Reshape, Slice, Transpose, resolve_shape
 from ulna.ops.windows import Padding
 
 Subscript: TypeAlias = "Dimension | slice | EllipsisType | None"
@@ -21,6 +21,11 @@ Subscript: TypeAlias = "Dimension | slice | EllipsisType | None"
 def normalized_axis(axis: int, rank: int) -> int:
     require(-rank <= axis < rank, f"a tensor of rank {rank} has no axis {axis}")
     return axis % rank
+
+
+def reinterpret(x: Value, quantization: Quantization | None) -> Value:
+    """The same stored values under another quantization, or none."""
+    return x if x.quantization == quantization else apply(Reinterpret(quantization), x)
 
 
 def reshape(x: Value, shape: Iterable[Dimension]) -> Value:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ulna.errors import UnsupportedError
 from ulna.formats.tflite.flow import Flow, Variable
-from ulna.formats.tflite.subgraph import relabeled, require_addressable, run_flow
+from ulna.formats.tflite.subgraph import relabelled, require_addressable, run_flow
 from ulna.graph import Graph, State, Value, constant, require
 from ulna.graph.dimensions import assume_equal
 from ulna.graph.evaluate import evaluate
@@ -75,4 +75,4 @@ def _computed(value: Value) -> Value:
 def _fitted(name: str, after: Value, before: Value) -> Value:
     if after.dtype != before.dtype or not assume_equal(after.shape, before.shape):
         raise UnsupportedError(f"the variable {name!r} changes from {before.type} to {after.type} during a run")
-    return relabeled(after if after.shape == before.shape else apply(Reshape(before.shape), after), before.type)
+    return relabelled(after if after.shape == before.shape else apply(Reshape(before.shape), after), before.type)

@@ -18,8 +18,7 @@ from ulna.formats.tflite.rows.slicing import splice
 from ulna.formats.translation import Layer, Translator
 from ulna.graph import TensorType, Value, constant, require
 from ulna.graph.dimensions import LARGEST_SIZE
-from ulna.graph.rewrite import apply
-from ulna.ops.movement import Reinterpret
+from ulna.ops.layouts import reinterpret
 
 
 class SubgraphTranslator(Translator[int]):
@@ -73,13 +72,13 @@ class SubgraphTranslator(Translator[int]):
     ) -> tuple[list[Value], dict[str, Value]]:
         """The outputs of a subgraph that a layer runs, and the variables as it leaves them."""
         inputs = {
-            key: relabeled(value, callee.tensor(key).type) for key, value in zip(callee.inputs, arguments, strict=True)
+            key: relabelled(value, callee.tensor(key).type) for key, value in zip(callee.inputs, arguments, strict=True)
         }
         return run_flow(callee, inputs, variables, callee.outputs, self.batch)
 
     def _as_declared(self, value: Value, key: int) -> Value:
         tensor = self.flow.tensor(key)
-        value = relabeled(value, tensor.type)
+        value = relabelled(value, tensor.type)
         require_addressable(value.type)
         if value.index is None:
             value.name, value.index = tensor.name, tensor.index
@@ -92,10 +91,10 @@ def require_addressable(type: TensorType) -> None:
     require(math.prod(extents) <= LARGEST_SIZE, f"a tensor of {type} is too large")
 
 
-def relabeled(value: Value, declared: TensorType) -> Value:
+def relabelled(value: Value, declared: TensorType) -> Value:
     """LiteRT moves codes without looking at scales, so the declared quantization is the one that counts."""
     require(value.dtype == declared.dtype, f"it gives {value.dtype}, but the file says {declared.dtype}")
-    return value if value.element == declared.element else apply(Reinterpret(declared.quantization), value)
+    return reinterpret(value, declared.quantization)
 
 
 def run_flow(

@@ -14,8 +14,7 @@ from ulna.formats.armnn.network import ArmnnLayer
 from ulna.graph import Element, Value, constant, require
 from ulna.graph.rewrite import apply
 from ulna.ops.elementwise import Convert, is_real
-from ulna.ops.layouts import transpose
-from ulna.ops.movement import Reinterpret
+from ulna.ops.layouts import reinterpret, transpose
 from ulna.ops.windows import Window
 
 FLOAT32 = Element(np.dtype(np.float32))
@@ -106,9 +105,9 @@ def _counting(element: Element) -> Element:
 
 
 def relabelled(x: Value, element: Element) -> Value:
-    """The same stored values under another quantization."""
+    """`reinterpret`, for a type that the network declares and that may not fit."""
     require(x.dtype == element.dtype, f"{x.dtype} cannot be taken for {element.dtype}")
-    return x if x.element == element else apply(Reinterpret(element.quantization), x)
+    return reinterpret(x, element.quantization)
 
 
 def requantized(x: Value, element: Element) -> Value:

@@ -13,6 +13,7 @@ from ulna.graph.dimensions import assume_equal
 from ulna.graph.rewrite import apply
 from ulna.ops.cast import Cast, ComplexPart, Component
 from ulna.ops.elementwise import Arithmetic, Binary, Clamp, Convert, QuantizedMethod
+from ulna.ops.layouts import reinterpret
 from ulna.ops.logic import Compare, Relation, Select
 from ulna.ops.movement import Broadcast, Reinterpret, Reshape
 from ulna.ops.unary import Function, Unary
@@ -46,16 +47,6 @@ _IGNORED_ACTIVATIONS = (tflite.ActivationFunctionType.TANH, tflite.ActivationFun
 """LiteRT's arithmetic kernels accept these, and apply only activations that are bounds."""
 
 
-def _quantized_as(value: Value, element: Element) -> Value:
-    """For the kernels that work on codes, whatever their scales."""
-    same = value.element.quantization == element.quantization
-    return value if same else apply(Reinterpret(element.quantization), value)
-
-
-def _codes(value: Value) -> Value:
-    return _quantized_as(value, Element(value.dtype))
-
-
 @row(*_ARITHMETIC)
 def arithmetic(call: Call) -> Value:
     function, schema_table = _ARITHMETIC[call.name]
@@ -80,7 +71,7 @@ def _aligned_by_shift(operands: list[Value], result: Element) -> list[Value]:
         if shift < own:
             halving = Unary(Function.LINEAR, (2.0 ** (shift - own), 0), method=QuantizedMethod.REAL)
             value = apply(halving, apply(Reinterpret(Quantization(1)), value))
-        aligned.append(_quantized_as(value, result))
+        aligned.append(reinterpret(value, result.quantization))
     return aligned
 
 
@@ -91,12 +82,12 @@ def binary(call: Call) -> Value:
 
 @row(*_BINARY_ON_CODES)
 def binary_on_codes(call: Call) -> Value:
-    return apply(Binary(_BINARY_ON_CODES[call.name]), _codes(call[0]), _codes(call[1]))
+    return apply(Binary(_BINARY_ON_CODES[call.name]), reinterpret(call[0], None), reinterpret(call[1], None))
 
 
 @row("MINIMUM", "MAXIMUM")
 def extreme(call: Call) -> Value:
-    return apply(Binary(Arithmetic[call.name]), call[0], _quantized_as(call[1], call[0].element))
+    return apply(Binary(Arithmetic[call.name]), call[0], reinterpret(call[1], call[0].quantization))
 
 
 @row("ADD_N")
@@ -113,7 +104,7 @@ def unary(call: Call) -> Value:
 
 @row("NEG")
 def negate(call: Call) -> Value:
-    return apply(Unary(Function.NEGATE), _codes(call[0]))
+    return apply(Unary(Function.NEGATE), reinterpret(call[0], None))
 
 
 @row(*CLAMPS)
@@ -145,7 +136,7 @@ def compare(call: Call) -> Value:
     """LiteRT orders int16 tensors by their codes, though it rescales them to test for equality."""
     left, right = call[0], call[1]
     if left.dtype == "int16" and call.name not in ("EQUAL", "NOT_EQUAL"):
-        left, right = _codes(left), _codes(right)
+        left, right = reinterpret(left, None), reinterpret(right, None)
     return apply(Compare(Relation[call.name]), left, right)
 
 
@@ -154,7 +145,7 @@ def select(call: Call) -> Value:
     condition, chosen = call[0], call[1]
     if call.name == "SELECT" and condition.rank == 1 and chosen.rank > 1:  # It chooses whole rows.
         condition = apply(Reshape((*condition.shape, *[1] * (chosen.rank - 1))), condition)
-    return apply(Select(), condition, chosen, _quantized_as(call[2], chosen.element))
+    return apply(Select(), condition, chosen, reinterpret(call[2], chosen.quantization))
 
 
 @row("ZEROS_LIKE")

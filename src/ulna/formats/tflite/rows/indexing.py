@@ -19,19 +19,12 @@ from ulna.ops.indexing import Gather, GatherND, Merge, OneHot, Range, ReverseSeq
 from ulna.ops.movement import Broadcast, Reinterpret, channel_axis
 
 
-def _codes(x: Value) -> Value:
-    return apply(Reinterpret(None), x) if x.element.quantization else x
-
-
 @row("GATHER")
 def gather(call: Call) -> Value:
     x, indices, options = call[0], call[1], call.options(tflite.GatherOptions)
     batch_rank = options.BatchDims + indices.rank if options.BatchDims < 0 else options.BatchDims
-    return apply(
-        Gather(layouts.normalized_axis(options.Axis, x.rank), batch_rank),
-        x if x.element == call.result else _codes(x),
-        indices,
-    )
+    table = x if x.element == call.result else layouts.reinterpret(x, None)
+    return apply(Gather(layouts.normalized_axis(options.Axis, x.rank), batch_rank), table, indices)
 
 
 @row("GATHER_ND")
@@ -44,7 +37,7 @@ def embedding_lookup(call: Call) -> Value:
     """A quantized table stays quantized: only the rows that are looked up become floats."""
     indices, table = call[0], call[1]
     require(indices.rank == 1 and table.rank >= 2, f"cannot look up {indices.type} in {table.type}")
-    rows = apply(Gather(), _codes(table), indices)
+    rows = apply(Gather(), layouts.reinterpret(table, None), indices)
     if not is_float(call.result.dtype):
         return rows
     if is_float(table.dtype):
@@ -53,7 +46,7 @@ def embedding_lookup(call: Call) -> Value:
     require(channel_axis(table.element) in (None, 0), "a table may have a scale for each row, but not each column")
     if table.dtype == np.uint8:  # Old converters stored signed codes as uint8, and LiteRT still reads them so.
         table = constant(known(table).view(np.int8), Quantization(table.element.scales(1), 0, 0))
-        rows = apply(Gather(), _codes(table), indices)
+        rows = apply(Gather(), layouts.reinterpret(table, None), indices)
     scales = constant(table.element.scales(table.rank))
     scales = scales if channel_axis(table.element) is None else apply(Gather(), scales, indices)
     steps = apply(Convert(scales.element), apply(Reinterpret(Quantization(1)), rows))
@@ -64,7 +57,7 @@ def embedding_lookup(call: Call) -> Value:
 @row("SCATTER_ND")
 def scatter_nd(call: Call) -> Value:
     """LiteRT starts from the stored value 0 and adds codes, whatever they stand for."""
-    indices, updates = call[0], _codes(call[1])
+    indices, updates = call[0], layouts.reinterpret(call[1], None)
     zeros = apply(Broadcast(tuple(call.integers(2))), constant(np.zeros((), updates.dtype)))
     return apply(ScatterND(merge=Merge.ADD), zeros, indices, updates)
 
@@ -108,4 +101,4 @@ def range_(call: Call) -> Value:
 
 @row("WHERE")
 def where(call: Call) -> Value:
-    return nonzero(_codes(call[0]))
+    return nonzero(layouts.reinterpret(call[0], None))

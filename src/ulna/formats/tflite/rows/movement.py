@@ -12,13 +12,13 @@ from ulna.graph import Element, Value, constant, require
 from ulna.graph.dimensions import broadcast, product
 from ulna.graph.rewrite import apply
 from ulna.ops import layouts
-from ulna.ops.movement import Broadcast, Pad, PadMode, Reinterpret
+from ulna.ops.movement import Broadcast, Pad, PadMode
 from ulna.ops.windows import Padding
 
 
 def as_output(call: Call, x: Value) -> Value:
     """The codes of x under the output's quantization: LiteRT moves them without looking at scales."""
-    return x if x.element == call.result else apply(Reinterpret(call.result.quantization), x)
+    return layouts.reinterpret(x, call.result.quantization)
 
 
 def _pairs(call: Call, position: int) -> Padding:
