@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ulna.builder.steps import FLOAT32, Extent, dimensions, integers, one_of, pairs, result, step, warn
-from ulna.builder.tensor import Operand, Tensor, rounding_for, stored, value_of
+from ulna.builder.steps import Extent, dimensions, integers, one_of, pairs, result, step, warn
+from ulna.builder.tensor import Operand, Tensor, stored, value_of
 from ulna.graph import Element, Quantization, Shape, Value, require
 from ulna.graph.rewrite import apply
-from ulna.graph.types import is_float
+from ulna.graph.types import FLOAT32, is_float
 from ulna.ops.elementwise import Convert
 from ulna.ops.linear import Convolution, Dense, Linear, TransposedConvolution, channel_scales
 from ulna.ops.pooling import Pool, Pooling
 from ulna.ops.resize import Interpolation, Resize
-from ulna.ops.rounding import Rounding
+from ulna.ops.rounding import Rounding, product_rounding
 from ulna.ops.windows import Window
 
 _BIAS_SCALE_TOLERANCE = 1e-5
@@ -94,7 +94,7 @@ def conv(
     """
     image, kernel = _image_and_kernel(x, weights)
     window = _window(kernel.type.static_shape[1:-1], strides, dilations, padding, image.shape[1:-1])
-    layer = Convolution(window, operator.index(groups), rounding=rounding_for(image))
+    layer = Convolution(window, operator.index(groups), rounding=product_rounding(image.dtype))
     return _layer(layer, image, kernel, bias, quantization)
 
 
@@ -116,7 +116,7 @@ def conv_transpose(
     space, size = image.shape[1:-1], kernel.type.static_shape[1:-1]
     steps = Window.valid(size, integers(strides, len(size))).strides
     enlarged = tuple(extent * stride for extent, stride in zip(space, steps, strict=True))
-    layer = TransposedConvolution(_window(size, steps, 1, padding, enlarged), rounding=rounding_for(image))
+    layer = TransposedConvolution(_window(size, steps, 1, padding, enlarged), rounding=product_rounding(image.dtype))
     if isinstance(padding, str) and padding == "same":
         layer = layer.resized(space, enlarged)
     return _layer(layer, image, kernel, bias, quantization)

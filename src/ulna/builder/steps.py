@@ -27,8 +27,6 @@ _Result = TypeVar("_Result")
 _line: ContextVar[tuple[str, int] | None] = ContextVar("line", default=None)
 _serial_numbers = itertools.count()
 
-FLOAT32 = Element(np.dtype(np.float32))
-
 
 def step(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Make what the function builds one layer, named after the caller's line, and each failure a `ulna.Error`."""

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ulna.builder.steps import (
-    FLOAT32,
     Extent,
     Size,
     dimension,
@@ -24,14 +23,14 @@ from ulna.builder.steps import (
 from ulna.errors import ModelError
 from ulna.graph import Element, Quantization, Value, constant, require
 from ulna.graph.rewrite import apply
-from ulna.graph.types import DType, code_range, is_float
+from ulna.graph.types import FLOAT32, DType, code_range, is_float
 from ulna.ops import layouts, linear
 from ulna.ops.cast import Cast
 from ulna.ops.elementwise import Arithmetic, Binary, Convert
 from ulna.ops.logic import Compare, Relation
 from ulna.ops.ordering import ArgExtreme
 from ulna.ops.reduction import EXTREMES, Reduce, Reduction, without_axes
-from ulna.ops.rounding import Rounding
+from ulna.ops.rounding import product_rounding
 from ulna.ops.unary import Function, Unary
 
 LARGEST_RANK = 8
@@ -94,12 +93,9 @@ def binary(function: Arithmetic, left: Operand, right: Operand, quantization: Qu
 
 def matrix_product(left: Operand, right: Operand, quantization: Quantization | None = None) -> Tensor:
     a, b = values_of(left, right)
-    return Tensor(linear.matmul(a, b, linear.MatMul(result=result(a, quantization), rounding=rounding_for(a))))
-
-
-def rounding_for(x: Value) -> Rounding:
-    """LiteRT's rule for convolutions and matrix products."""
-    return Rounding.SHORT if x.dtype == np.int16 else Rounding.TWICE
+    return Tensor(
+        linear.matmul(a, b, linear.MatMul(result=result(a, quantization), rounding=product_rounding(a.dtype)))
+    )
 
 
 def _method(name: str, build: Callable[..., Tensor]) -> Callable[..., Tensor]:

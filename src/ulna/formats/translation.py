@@ -13,13 +13,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
-import numpy as np
-
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.listing import Listing, filling
-from ulna.graph import Element, Source, TensorType, Value, attributed_to, required
+from ulna.graph import Source, TensorType, Value, attributed_to, required
 from ulna.graph.dimensions import UndecidableError, symbol
 from ulna.graph.rewrite import apply_many
+from ulna.graph.types import FLOAT32
 from ulna.ops.control import Deferred, Opaque
 from ulna.records import Array
 
@@ -186,4 +185,4 @@ class Translator(ABC, Generic[Key]):
 
 
 def _or_unknown(type: TensorType | None) -> TensorType:
-    return type or Element(np.dtype(np.float32)).of_shape([symbol()])
+    return type or FLOAT32.of_shape([symbol()])

@@ -143,6 +143,9 @@ class Element(Record):
         return f"{self.dtype} with {self.quantization}" if self.quantization else self.dtype.name
 
 
+FLOAT32 = Element(np.dtype(np.float32))
+
+
 @dataclass(frozen=True)
 class TensorType(Record):
     element: Element

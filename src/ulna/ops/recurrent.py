@@ -10,6 +10,7 @@ import numpy as np
 
 from ulna.graph import Element, Operator, Quantization, Shape, Tensor, TensorType, Value, constant, require
 from ulna.graph.dimensions import assume_equal
+from ulna.graph.types import FLOAT32
 from ulna.ops.dynamic_range import DynamicRange
 from ulna.ops.elementwise import is_real, require_one_scale
 from ulna.ops.unary import Function, Unary
@@ -118,7 +119,7 @@ class Recurrent(Operator):
         require(not self.dynamic_range or x.dtype == np.float32, f"cannot quantize {x} dynamically")
         for setting in vars(self).values():
             if isinstance(setting, Unary):
-                probe = Element(np.dtype(np.float32)).of_shape(())
+                probe = FLOAT32.of_shape(())
                 require(setting.infer(probe) == probe, f"{setting.function!r} is not an activation")
         require(self.gate_clip is None or self.gate_clip > 0, "a clip must be positive")
         return hidden.element.of_shape((steps, batch, width)), *given.states

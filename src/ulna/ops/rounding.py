@@ -7,7 +7,7 @@ import enum
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ulna.graph.types import round_half_away
+from ulna.graph.types import DType, round_half_away
 from ulna.records import Array, Choice
 
 
@@ -22,6 +22,11 @@ class Rounding(Choice):
     """LiteRT's 64-bit accumulators: the multiplier cut to 16 bits, then one shift with ties up."""
     FLOAT32_EVEN = enum.auto()
     """ONNX: a float32 product, ties to even."""
+
+
+def product_rounding(dtype: DType) -> Rounding:
+    """LiteRT's rule for convolutions and matrix products of such inputs: it sums 16-bit ones in 64 bits."""
+    return Rounding.SHORT if dtype == np.int16 else Rounding.TWICE
 
 
 def fixed_point(ratio: ArrayLike) -> tuple[Array, Array]:

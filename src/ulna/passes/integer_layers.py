@@ -12,7 +12,7 @@ import numpy as np
 
 from ulna.graph import Element, Graph, Node, Operator, Value, attributed_to, constant
 from ulna.graph.rewrite import apply, folded, rewrite
-from ulna.graph.types import code_range
+from ulna.graph.types import FLOAT32, code_range
 from ulna.ops.cast import Cast
 from ulna.ops.elementwise import UNBOUNDED, Arithmetic, Binary, Bounds, Clamp, Convert, QuantizedMethod
 from ulna.ops.indexing import Gather
@@ -24,7 +24,7 @@ from ulna.ops.rounding import Rounding
 from ulna.passes.matching import Uses, either_way, is_private
 from ulna.records import Array
 
-_FLOAT32, _INT32 = Element(np.dtype(np.float32)), Element(np.dtype(np.int32))
+_INT32 = Element(np.dtype(np.int32))
 _ON_CODES = (Arithmetic.ADD, Arithmetic.SUBTRACT, Arithmetic.MULTIPLY, Arithmetic.PRELU)
 _DEEPEST_SEARCH = 16
 _BIAS_TOLERANCE = 1 / 16
@@ -42,7 +42,7 @@ def integer_layers(graph: Graph) -> Graph:
 def _quantizes(node: Node) -> bool:
     if not (isinstance(node.operator, Convert) and node.operator.ties_to_even):
         return False
-    return _is_bytes(node.output) and channel_axis(node.output.type) is None and node.operands[0].element == _FLOAT32
+    return _is_bytes(node.output) and channel_axis(node.output.type) is None and node.operands[0].element == FLOAT32
 
 
 def _is_bytes(value: Value) -> bool:
@@ -51,7 +51,7 @@ def _is_bytes(value: Value) -> bool:
 
 def _codes(value: Value, *, per_channel: bool = False) -> Value | None:
     """The 8-bit codes that the value was dequantized from."""
-    if not (value.producer and isinstance(value.operator, Convert) and value.element == _FLOAT32):
+    if not (value.producer and isinstance(value.operator, Convert) and value.element == FLOAT32):
         return None
     (codes,) = value.producer.operands
     return codes if _is_bytes(codes) and (per_channel or channel_axis(codes.type) is None) else None
@@ -77,7 +77,7 @@ def _dequantize_later(node: Node, _: Uses) -> Value | None:
     if not (codes := _codes(node.operands[0], per_channel=isinstance(node.operator, Transpose))):
         return None
     # `apply` would fold the conversion of weights.
-    return Node(Convert(_FLOAT32), [apply(node.operator, codes, *node.inputs[1:])]).output
+    return Node(Convert(FLOAT32), [apply(node.operator, codes, *node.inputs[1:])]).output
 
 
 def _quantize_earlier(node: Node, uses: Uses) -> Value | None:
@@ -96,7 +96,7 @@ def _quantized(value: Value, element: Element, uses: Uses, depth: int) -> Value:
 
 
 def _on_codes(node: Node, element: Element, uses: Uses, depth: int) -> Value | None:
-    if any(value.element != _FLOAT32 for value in node.operands):
+    if any(value.element != FLOAT32 for value in node.operands):
         return None
     match operator := node.operator:
         case Clamp():
@@ -130,7 +130,7 @@ def _on_steps(bounds: Bounds, element: Element) -> Bounds:
 def _integer_operands(node: Node) -> tuple[SumOfProducts, Value, Value] | None:
     """A float layer's operator, input and weights, if it can take the last two as codes."""
     layer = node.operator
-    if not (isinstance(layer, SumOfProducts) and layer.bounds == UNBOUNDED and node.output.element == _FLOAT32):
+    if not (isinstance(layer, SumOfProducts) and layer.bounds == UNBOUNDED and node.output.element == FLOAT32):
         return None
     x, weights = _codes(node.operands[0]), _codes(node.operands[1], per_channel=True)
     if not (x and weights and channel_axis(weights.type) in (None, layer.channel_axis(weights.rank))):
@@ -165,7 +165,7 @@ def _sum_integers(node: Node, _: Uses) -> Value | None:
     layer, x, weights = found
     if weights.tensor.array[:1].size * 255**2 >= 2**31:  # The sums could wrap.
         return None
-    sums = apply(Cast(_FLOAT32), apply(replace(layer, result=_INT32), x, weights))
+    sums = apply(Cast(FLOAT32), apply(replace(layer, result=_INT32), x, weights))
     result = apply(Binary(Arithmetic.MULTIPLY), sums, constant(_sum_scales(x, weights)))
     return apply(Binary(Arithmetic.ADD), result, node.operands[2]) if len(node.operands) > 2 else result
 

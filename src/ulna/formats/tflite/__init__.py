@@ -14,6 +14,7 @@ from ulna.formats.tflite.flow import Flow
 from ulna.formats.tflite.state import with_state
 from ulna.formats.tflite.subgraph import SubgraphTranslator
 from ulna.graph import Element, Graph, Value, require
+from ulna.graph.types import FLOAT32
 from ulna.ops.control import Deferred
 
 
@@ -81,7 +82,7 @@ def _input(flow: Flow, name: str, tensor: StoredTensor, shapes: Shapes) -> Value
     if tensor.refusal:
         if not any(tensor.index in layer.inputs for layer in flow.layers):
             raise UnsupportedError(tensor.refusal)
-        return Value(Element(np.dtype(np.float32)).of_shape(()), name)  # The layers that read it are refused.
+        return Value(FLOAT32.of_shape(()), name)  # The layers that read it are refused.
     return Value(tensor.type.with_shape(shapes.get(name, tensor.type.shape)), name, tensor.index)
 
 

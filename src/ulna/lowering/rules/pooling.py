@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulna.graph import Element, Node, Shape
-from ulna.graph.types import is_float
+from ulna.graph import Node, Shape
+from ulna.graph.types import FLOAT32, is_float
 from ulna.lowering import quantized
 from ulna.lowering.context import Context, lowers
 from ulna.lowering.expression import Expression, call, coordinate, literal, load, maximum, minimum, select, size
@@ -26,7 +26,7 @@ def lower_pool(context: Context, node: Node, operator: Pool) -> View:
     at_border = window.is_padded or operator.window.is_padded
     view, given = context.view(x), x.element
     if not on_codes and not is_float(x.dtype):  # Each code is decoded once, not once for each window.
-        view, given = context.map(x.shape, context.real(x, x.shape)), Element(np.dtype(np.float32))
+        view, given = context.map(x.shape, context.real(x, x.shape)), FLOAT32
     fill = literal(identity(Reduction.MAXIMUM if largest else Reduction.SUM, view.dtype), view.dtype)
     windows = context.pad(view, ((0, 0), *window.padding, (0, 0)), fill).windows(window)
     taps = load(replace(windows, shape=shape + window.size))

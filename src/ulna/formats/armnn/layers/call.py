@@ -13,11 +13,11 @@ import numpy as np
 from ulna.formats.armnn.network import ArmnnLayer
 from ulna.graph import Element, Value, constant, require
 from ulna.graph.rewrite import apply
+from ulna.graph.types import FLOAT32
 from ulna.ops.elementwise import Convert, is_real
 from ulna.ops.layouts import reinterpret, transpose
 from ulna.ops.windows import Window
 
-FLOAT32 = Element(np.dtype(np.float32))
 CHANNELS_FIRST = ("NCHW", "NCDHW")
 _SIDES = (("Z", "Front", "Back"), ("Y", "Top", "Bottom"), ("X", "Left", "Right"))
 

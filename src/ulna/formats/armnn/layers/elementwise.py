@@ -6,9 +6,10 @@ import math
 
 import numpy as np
 
-from ulna.formats.armnn.layers.call import FLOAT32, Call, maps, requantized
+from ulna.formats.armnn.layers.call import Call, maps, requantized
 from ulna.graph import Element, Quantization, Value, constant, require
 from ulna.graph.rewrite import apply
+from ulna.graph.types import FLOAT32
 from ulna.ops.cast import Cast
 from ulna.ops.elementwise import Arithmetic, Binary, Clamp, QuantizedMethod
 from ulna.ops.logic import Compare, Relation

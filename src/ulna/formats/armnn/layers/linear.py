@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulna.formats.armnn.layers.call import CHANNELS_FIRST, FLOAT32, Call, maps, relabelled, requantized
+from ulna.formats.armnn.layers.call import CHANNELS_FIRST, Call, maps, relabelled, requantized
 from ulna.graph import Element, Quantization, Value, require
 from ulna.graph.rewrite import apply
-from ulna.graph.types import is_float
+from ulna.graph.types import FLOAT32, is_float
 from ulna.ops.adjugate import Adjugate
 from ulna.ops.cast import Cast
 from ulna.ops.layouts import reshape, transpose

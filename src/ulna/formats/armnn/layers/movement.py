@@ -8,11 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ulna.formats.armnn.layers.call import FLOAT32, Call, maps, relabelled, requantized
+from ulna.formats.armnn.layers.call import Call, maps, relabelled, requantized
 from ulna.formats.translation import known
 from ulna.graph import Element, Quantization, Value, constant, require
 from ulna.graph.dimensions import LARGEST_SIZE
 from ulna.graph.rewrite import apply
+from ulna.graph.types import FLOAT32
 from ulna.ops import layouts
 from ulna.ops.indexing import Gather, GatherND, Merge, ScatterND
 from ulna.ops.movement import Broadcast, Pad, PadMode, Reshape

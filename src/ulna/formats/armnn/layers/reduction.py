@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from ulna.errors import UnsupportedError
-from ulna.formats.armnn.layers.call import CHANNELS_FIRST, FLOAT32, Call, maps
+from ulna.formats.armnn.layers.call import CHANNELS_FIRST, Call, maps
 from ulna.graph import Value, require
 from ulna.graph.rewrite import apply
+from ulna.graph.types import FLOAT32
 from ulna.ops.layouts import normalized_axis, reshape
 from ulna.ops.normalization import L2Normalize, LocalResponseNormalize, Normalize
 from ulna.ops.ordering import ArgExtreme

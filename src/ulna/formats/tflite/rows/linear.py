@@ -24,7 +24,7 @@ from ulna.ops.linear import (
     transpose_matrices,
 )
 from ulna.ops.movement import Reinterpret, Reshape, Transpose, resolve_shape
-from ulna.ops.rounding import Rounding
+from ulna.ops.rounding import Rounding, product_rounding
 from ulna.ops.windows import Window
 
 _MEDIAPIPE_OPTIONS = struct.Struct("<3i")
@@ -54,7 +54,7 @@ def depthwise_convolution(call: Call) -> Value:
         padded(_window(x, weights, options), x, options),
         groups=_groups(x, weights),
         result=call.result,
-        rounding=_wide_rounding(x),
+        rounding=product_rounding(x.dtype),
         dynamic_range=_dynamic_range(x, weights, asymmetric=True),
     )
     return activated(apply(operator, x, weights, _bias(call, 2)), options)
@@ -141,7 +141,9 @@ def batch_matmul(call: Call) -> Value:
     if result.dtype == np.int32:  # The sums of the raw codes, whatever scales and zero points the file declares.
         left, right, result = apply(Reinterpret(None), left), apply(Reinterpret(None), right), Element(result.dtype)
     dynamic_range = _dynamic_range(left, right, asymmetric=options.AsymmetricQuantizeInputs)
-    return matmul(left, right, MatMul(result=result, rounding=_wide_rounding(left), dynamic_range=dynamic_range))
+    return matmul(
+        left, right, MatMul(result=result, rounding=product_rounding(left.dtype), dynamic_range=dynamic_range)
+    )
 
 
 def _window(x: Value, weights: Value, options: SimpleNamespace, axes: str = "HW") -> Window:
@@ -170,15 +172,10 @@ def _bias(call: Call, position: int) -> Value | None:
     return bias and apply(Reshape((bias.type.size,)), bias)
 
 
-def _wide_rounding(x: Value) -> Rounding:
-    """The rule of a kernel that sums 16-bit inputs in 64 bits."""
-    return Rounding.SHORT if x.dtype == np.int16 else Rounding.TWICE
-
-
 def _rounding_by_bias(x: Value, bias: Value | None, options: SimpleNamespace) -> Rounding:
     """The rule of a kernel that sums in the type of its bias, which an option names if there is none."""
     narrow = bias.dtype == np.int32 if bias else vars(options).get("QuantizedBiasType") == tflite.TensorType.INT32
-    return Rounding.TWICE if narrow else _wide_rounding(x)
+    return Rounding.TWICE if narrow else product_rounding(x.dtype)
 
 
 def _dynamic_range(x: Value, weights: Value, *, asymmetric: bool) -> DynamicRange | None:
