@@ -5,11 +5,10 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from ulna.builder.steps import Extent, dimensions, integers, one_of, pairs, result, step, warn
+from ulna.builder.steps import Extent, Widths, dimensions, integers, one_of, pairs, result, step, warn
 from ulna.builder.tensor import Operand, Tensor, stored, value_of
 from ulna.graph import Element, Quantization, Shape, Value, require
 from ulna.graph.rewrite import apply
@@ -25,7 +24,13 @@ _BIAS_SCALE_TOLERANCE = 1e-5
 """Relative: well above the rounding of a float32 product."""
 
 
-def _window(size: Sequence[int], strides: Any, dilations: Any, padding: Any, space: Shape) -> Window:
+def _window(
+    size: Sequence[int],
+    strides: int | Sequence[int],
+    dilations: int | Sequence[int],
+    padding: str | Widths,
+    space: Shape,
+) -> Window:
     count = len(size)
     window = Window.valid(size, integers(strides, count), integers(dilations, count))
     if not isinstance(padding, str):
@@ -83,7 +88,7 @@ def conv(
     bias: Operand | None = None,
     *,
     strides: int | Sequence[int] = 1,
-    padding: Any = "valid",
+    padding: str | Widths = "valid",
     dilations: int | Sequence[int] = 1,
     groups: int = 1,
     quantization: Quantization | None = None,
@@ -105,7 +110,7 @@ def conv_transpose(
     bias: Operand | None = None,
     *,
     strides: int | Sequence[int] = 1,
-    padding: Any = "valid",
+    padding: str | Widths = "valid",
     quantization: Quantization | None = None,
 ) -> Tensor:
     """Spread each pixel over a window, by weights of [outputs, *size, channels].
@@ -128,7 +133,7 @@ def _pooling(name: str, kind: Pooling, meaning: str) -> Callable[..., Tensor]:
         size: int | Sequence[int],
         *,
         strides: int | Sequence[int] | None = None,
-        padding: Any = "valid",
+        padding: str | Widths = "valid",
         ceil_mode: bool = False,
         count_padding: bool = False,
         quantization: Quantization | None = None,

@@ -5,9 +5,8 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-from ulna.builder.steps import Extent, dimensions, integers, one_of, pairs, result, step
+from ulna.builder.steps import Extent, Widths, dimensions, integers, one_of, pairs, result, step
 from ulna.builder.tensor import Operand, Tensor, alike, value_of
 from ulna.graph import Element, Quantization, Value, require
 from ulna.graph.rewrite import apply
@@ -21,7 +20,7 @@ _MERGES = {merge.name.lower(): merge for merge in Merge}
 
 
 @step
-def pad(x: Operand, widths: Any, mode: str = "constant", *, value: float = 0) -> Tensor:
+def pad(x: Operand, widths: Widths, mode: str = "constant", *, value: float = 0) -> Tensor:
     """As `numpy.pad`. The value is a real number, so by default a quantized tensor gets its zero point."""
     source = value_of(x)
     number = float(value) if is_real(source.element) else value_of(value, source).tensor.array.item()
@@ -111,14 +110,14 @@ def depth_to_space(x: Operand, block: int) -> Tensor:
 
 
 @step
-def space_to_batch(x: Operand, blocks: Sequence[int], padding: Any = 0) -> Tensor:
+def space_to_batch(x: Operand, blocks: Sequence[int], padding: Widths = 0) -> Tensor:
     """Pad the spatial axes with zeros, and move each position within a block into the batch."""
     sizes = integers(blocks)
     return Tensor(layouts.space_to_batch(value_of(x), sizes, pairs(padding, len(sizes))))
 
 
 @step
-def batch_to_space(x: Operand, blocks: Sequence[int], crops: Any = 0) -> Tensor:
+def batch_to_space(x: Operand, blocks: Sequence[int], crops: Widths = 0) -> Tensor:
     """The inverse of `space_to_batch`."""
     sizes = integers(blocks)
     return Tensor(layouts.batch_to_space(value_of(x), sizes, pairs(crops, len(sizes))))

@@ -8,7 +8,7 @@ import itertools
 import operator
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeAlias, TypeVar
@@ -92,6 +92,7 @@ class Size:
 
 
 Extent: TypeAlias = int | str | Size
+Widths: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]]
 
 
 def public_size(extent: Dimension) -> int | Size:
@@ -114,7 +115,7 @@ def integers(numbers: int | Iterable[int], count: int = 1) -> tuple[int, ...]:
     return tuple(map(operator.index, numbers if isinstance(numbers, Iterable) else [numbers] * count))
 
 
-def pairs(widths: Any, count: int) -> tuple[tuple[int, int], ...]:
+def pairs(widths: Widths, count: int) -> tuple[tuple[int, int], ...]:
     """(before, after) for each of `count` axes, from one number, one pair or a pair each, as in `numpy.pad`."""
     array = np.asarray(widths)
     require(

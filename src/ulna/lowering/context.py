@@ -27,8 +27,7 @@ class Context:
     def view(self, value: Value) -> View:
         """The value with whatever strides it has."""
         if value not in self.views:
-            assert value.data is not None
-            self.views[value] = View.of_array(value.data)
+            self.views[value] = View.of_array(value.tensor.array)
         return self.views[value]
 
     def stored(self, value: Value, shape: Shape) -> Expression:

@@ -34,12 +34,10 @@ def lower_alone(node: Node) -> Routine:
 
 
 def _lower_node(context: Context, node: Node) -> None:
-    rule = RULES.get(type(node.operator))
-    decline_unless(rule, f"there is no kernel for {node.operator.name}")
+    decline_unless(type(node.operator) in RULES, f"there is no kernel for {node.operator.name}")
     decline_unless(all(v.dtype.kind != "c" for v in (*node.operands, *node.outputs)), "there are no complex kernels")
-    assert rule
     context.sources = node.sources
-    views = rule(context, node, node.operator)
+    views = RULES[type(node.operator)](context, node, node.operator)
     for value, view in zip(node.outputs, [views] if isinstance(views, View) else views, strict=True):
         assert (view.dtype, view.shape) == (value.dtype, value.shape), f"{node.operator} lowered to {view}"
         context.views[value] = view

@@ -17,8 +17,8 @@ from ulna.records import Array, Choice
 
 def with_channel_axis(element: Element, axis: int) -> Element:
     """The same per-axis quantization, on another axis."""
-    assert element.quantization
-    return Element(element.dtype, Quantization(element.quantization.scales, element.quantization.zero_points, axis))
+    own = element.quantization
+    return Element(element.dtype, own and Quantization(own.scales, own.zero_points, axis))
 
 
 def require_axis(x: TensorType, axis: int) -> None:

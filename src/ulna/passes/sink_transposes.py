@@ -38,10 +38,9 @@ def sink_transposes(graph: Graph) -> Graph:
 def _sink(node: Node, _: Uses) -> Value | None:
     if isinstance(node.operator, Transpose):
         return transposed(node.operands[0], node.operator.order)
-    if len(node.outputs) != 1 or not (leader := _leading_transpose(node)) or not has_one_scale(node):
+    if len(node.outputs) != 1 or not (leading := _leading_transpose(node)) or not has_one_scale(node):
         return None
-    assert isinstance(leader.operator, Transpose)
-    order = leader.operator.order
+    leader, order = leading
     if isinstance(node.operator, Reshape):
         if not (found := _reshape_first(leader.output.shape, order, node.output.shape)):
             return None
@@ -55,8 +54,8 @@ def _sink(node: Node, _: Uses) -> Value | None:
         return transposed(result, order)
 
 
-def _leading_transpose(node: Node) -> Node | None:
-    """A transpose that at least half of the node's largest computed operands come through, in the same order."""
+def _leading_transpose(node: Node) -> tuple[Node, Order] | None:
+    """A transpose, with its order, that at least half of the node's largest computed operands come through."""
     computed = [x for x in node.operands if x.data is None]
     if not any(isinstance(x.operator, Transpose) for x in computed):
         return None
@@ -64,9 +63,13 @@ def _leading_transpose(node: Node) -> Node | None:
         fewest = min(x.shape.count(1) - x.rank for x in computed)
         computed = [x for x in computed if x.shape.count(1) - x.rank == fewest]
     rank = max(x.rank for x in node.operands)
-    votes = Counter(x.operator for x in computed if isinstance(x.operator, Transpose) and x.rank == rank)
-    leaders = (x.producer for x in computed if 2 * votes[x.operator] >= len(computed))  # type: ignore[index]
-    return next(leaders, None)
+    candidates = [
+        (x.producer, x.operator.order)
+        for x in computed
+        if x.producer and isinstance(x.operator, Transpose) and x.rank == rank
+    ]
+    votes = Counter(order for _, order in candidates)
+    return next(((leader, order) for leader, order in candidates if 2 * votes[order] >= len(computed)), None)
 
 
 def _restated(operator: Operator, order: Order, x: Value) -> Operator | None:

@@ -16,10 +16,9 @@ def trim_kernels(graph: Graph) -> Graph:
 
 
 def _trim(node: Node, _: Uses) -> Value | None:
-    if not (idle := _idle_taps(node)):
-        return None
     layer = node.operator
-    assert isinstance(layer, Convolution)
+    if not isinstance(layer, Convolution) or not (idle := _idle_taps(node)):
+        return None
     size, padding = list(layer.window.size), list(layer.window.padding)
     for axis, (leading, trailing) in idle.items():
         (before, after), gap = padding[axis], layer.window.dilations[axis]

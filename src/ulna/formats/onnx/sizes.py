@@ -131,7 +131,9 @@ def _is_whole(value: Value) -> bool:
 
 
 def _objects(value: Value) -> Array:
-    return formulas(value) if value.data is None else value.data.astype(np.int64).astype(object)  # type: ignore[return-value]
+    """The entries of a tensor of formulas or of a constant."""
+    entries = formulas(value)
+    return value.tensor.array.astype(np.int64).astype(object) if entries is None else entries
 
 
 def _fractions(x: Value) -> tuple[Array, Array] | None:
@@ -197,7 +199,8 @@ def _moved(call: Call, row: Row, positions: Sequence[int]) -> list[Value] | None
     """The operator's own row, given each entry's place in a table instead of the entry, says where it goes."""
     if len({call[position].dtype for position in positions}) > 1:
         return None
-    inputs, table = list(call.inputs), []  # type: ignore[var-annotated]
+    inputs = list(call.inputs)
+    table: list[Dimension] = []
     for position in positions:
         entries = _objects(call[position])
         inputs[position] = constant(np.arange(len(table), len(table) + entries.size).reshape(entries.shape))
