@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from ulna.errors import InputError, ModelError, UnsupportedError
 from ulna.formats import Shapes
 from ulna.formats.tflite.file import File, Signature, StoredTensor
 from ulna.formats.tflite.flow import Flow
 from ulna.formats.tflite.state import with_state
 from ulna.formats.tflite.subgraph import SubgraphTranslator
-from ulna.graph import Element, Graph, Value, require
+from ulna.graph import Graph, Value, require
 from ulna.graph.types import FLOAT32
 from ulna.ops.control import Deferred
 
