@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ulna.formats.onnx.rows import terms
 from ulna.formats.onnx.rows.call import Call, is_constant, row
 from ulna.formats.onnx.rows.quantization import rearranged
-from ulna.graph import Dimension, Value, require
+from ulna.graph import Dimension, Value, require, required
 from ulna.graph.dimensions import broadcast, ceiling_divide, maximum, product
 from ulna.graph.rewrite import apply
 from ulna.ops import layouts
@@ -46,10 +46,9 @@ def squeeze(call: Call) -> Value:
 
 @row("Unsqueeze")
 def unsqueeze(call: Call) -> Value:
-    x, axes = call[0], call.listed("axes", 1)
-    require(axes is not None, "the axes are missing")
+    x, axes = call[0], required(call.listed("axes", 1), "the axes are missing")
     shape = list(x.shape)
-    for axis in sorted(distinct_axes(axes or (), x.rank + len(axes or ()))):
+    for axis in sorted(distinct_axes(axes, x.rank + len(axes))):
         shape.insert(axis, 1)
     return layouts.reshape(x, shape)
 

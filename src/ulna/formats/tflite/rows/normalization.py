@@ -14,9 +14,8 @@ from ulna.ops.softmax import LogSoftmax, Softmax
 
 @row("SOFTMAX")
 def softmax(call: Call) -> Value:
-    return apply(
-        Softmax(normalized_axis(-1, call[0].rank), call.options(tflite.SoftmaxOptions).Beta, call.result), call[0]
-    )
+    beta = call.options(tflite.SoftmaxOptions).Beta
+    return apply(Softmax(normalized_axis(-1, call[0].rank), beta, call.result), call[0])
 
 
 @row("LOG_SOFTMAX")

@@ -31,9 +31,8 @@ _SEGMENT_REDUCTIONS = {
 @row(*_REDUCTIONS)
 def reduce(call: Call) -> Value:
     x = call[0]
-    axes = tuple(
-        sorted({normalized_axis(axis, x.rank) for axis in call.integers(1) if x.rank})
-    )  # A scalar ignores them.
+    listed = call.integers(1)
+    axes = tuple(sorted({normalized_axis(axis, x.rank) for axis in listed if x.rank}))  # A scalar ignores them.
     reduced = apply(Reduce(_REDUCTIONS[call.name], axes, call.result), x)
     return reduced if call.options(tflite.ReducerOptions).KeepDims else without_axes(reduced, axes)
 
@@ -47,17 +46,15 @@ def arg_extreme(call: Call) -> Value:
 @row("TOPK_V2")
 def top_k(call: Call) -> tuple[Value, ...]:
     require(len(call.declared) == 2, "it must have two outputs")
-    return apply_many(
-        TopK(normalized_axis(-1, call[0].rank), call.integer(1), index_type=call.declared[1].dtype), call[0]
-    )
+    axis = normalized_axis(-1, call[0].rank)
+    return apply_many(TopK(axis, call.integer(1), index_type=call.declared[1].dtype), call[0])
 
 
 @row("CUMSUM")
 def cumulative_sum(call: Call) -> Value:
     options = call.options(tflite.CumsumOptions)
-    return apply(
-        CumulativeSum(normalized_axis(call.integer(1), call[0].rank), options.Exclusive, options.Reverse), call[0]
-    )
+    axis = normalized_axis(call.integer(1), call[0].rank)
+    return apply(CumulativeSum(axis, options.Exclusive, options.Reverse), call[0])
 
 
 @row("SEGMENT_SUM")
