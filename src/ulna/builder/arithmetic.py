@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from ulna.builder.steps import step
+from ulna.builder.steps import named_step, step
 from ulna.builder.tensor import Operand, Tensor, alike, binary, matrix_product, unary, value_of
 from ulna.graph import Quantization, require
 from ulna.graph.rewrite import apply
@@ -18,18 +18,14 @@ def _of_one(name: str, function: Function, meaning: str) -> Callable[..., Tensor
     def build(x: Operand, *, quantization: Quantization | None = None) -> Tensor:
         return unary(function, x, quantization)
 
-    build.__name__ = build.__qualname__ = name
-    build.__doc__ = meaning
-    return step(build)
+    return named_step(name, build, meaning)
 
 
 def _of_two(name: str, function: Arithmetic, meaning: str) -> Callable[..., Tensor]:
     def build(a: Operand, b: Operand, *, quantization: Quantization | None = None) -> Tensor:
         return binary(function, a, b, quantization)
 
-    build.__name__ = build.__qualname__ = name
-    build.__doc__ = f"{meaning}, with broadcasting."
-    return step(build)
+    return named_step(name, build, f"{meaning}, with broadcasting.")
 
 
 absolute = _of_one("absolute", Function.ABS, "abs(x).")

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulna.builder.steps import Extent, Widths, dimensions, integers, one_of, pairs, result, step, warn
+from ulna.builder.steps import Extent, Widths, dimensions, integers, named_step, one_of, pairs, result, step, warn
 from ulna.builder.tensor import Operand, Tensor, stored, value_of
 from ulna.graph import Element, Quantization, Shape, Value, require
 from ulna.graph.rewrite import apply
@@ -151,12 +151,11 @@ def _pooling(name: str, kind: Pooling, meaning: str) -> Callable[..., Tensor]:
         )
         return Tensor(apply(layer, image))
 
-    pool.__name__ = pool.__qualname__ = name
-    pool.__doc__ = f"""{meaning} of each window. The strides default to its size.
+    doc = f"""{meaning} of each window. The strides default to its size.
 
     `ceil_mode` keeps a last window that overhangs, and `count_padding` counts the padding in a mean, as zeros.
     """
-    return step(pool)
+    return named_step(name, pool, doc)
 
 
 max_pool = _pooling("max_pool", Pooling.MAXIMUM, "The largest element")

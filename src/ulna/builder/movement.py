@@ -6,7 +6,7 @@ import itertools
 import operator
 from collections.abc import Iterable, Sequence
 
-from ulna.builder.steps import Extent, Widths, dimensions, integers, one_of, pairs, result, step
+from ulna.builder.steps import Extent, Widths, axis_of, dimensions, integers, one_of, pairs, result, step
 from ulna.builder.tensor import Operand, Tensor, alike, value_of
 from ulna.graph import Element, Quantization, Value, require
 from ulna.graph.rewrite import apply
@@ -51,7 +51,7 @@ def stack(tensors: Sequence[Operand], axis: int = 0, *, quantization: Quantizati
 def split(x: Operand, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
     """As `numpy.split`: into that many equal parts, or at those indices."""
     source = value_of(x)
-    axis = layouts.normalized_axis(operator.index(axis), source.rank)
+    axis = axis_of(source, axis)
     if isinstance(sections, Iterable):
         cuts = [None, *dimensions(sections), None]
         leading = [slice(None)] * axis
@@ -79,7 +79,7 @@ def broadcast_to(x: Operand, shape: Sequence[Extent]) -> Tensor:
 def take(x: Operand, indices: Operand, axis: int) -> Tensor:
     """As `numpy.take`. An index that is out of range fails the run."""
     source = value_of(x)
-    gather = Gather(layouts.normalized_axis(operator.index(axis), source.rank), wraps_negative=True)
+    gather = Gather(axis_of(source, axis), wraps_negative=True)
     return Tensor(apply(gather, source, value_of(indices)))
 
 

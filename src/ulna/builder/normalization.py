@@ -7,19 +7,14 @@ from collections.abc import Sequence
 
 from ulna.builder.arithmetic import rsqrt
 from ulna.builder.ends import constant
-from ulna.builder.steps import integers, result, step
+from ulna.builder.steps import axis_of, integers, result, step
 from ulna.builder.tensor import Operand, Tensor, value_of
-from ulna.graph import Quantization, Value, require
+from ulna.graph import Quantization, require
 from ulna.graph.rewrite import apply
 from ulna.graph.types import code_range
 from ulna.ops.elementwise import Convert
-from ulna.ops.layouts import normalized_axis
 from ulna.ops.normalization import L2Normalize, LocalResponseNormalize, Normalize
 from ulna.ops.softmax import LogSoftmax, Softmax
-
-
-def _axis(x: Value, axis: int) -> int:
-    return normalized_axis(operator.index(axis), x.rank)
 
 
 def _real(x: Operand) -> Tensor:
@@ -36,14 +31,14 @@ def softmax(x: Operand, axis: int = -1, *, beta: float = 1.0, quantization: Quan
         low, high = code_range(logits.dtype)
         low = low if logits.dtype.itemsize == 1 else 0  # Wider types are symmetric.
         quantization = Quantization(1 / (high - low + 1), low)
-    return Tensor(apply(Softmax(_axis(logits, axis), float(beta), result(logits, quantization)), logits))
+    return Tensor(apply(Softmax(axis_of(logits, axis), float(beta), result(logits, quantization)), logits))
 
 
 @step
 def log_softmax(x: Operand, axis: int = -1, *, beta: float = 1.0, quantization: Quantization | None = None) -> Tensor:
     """The logarithm of `softmax`."""
     logits = value_of(x)
-    return Tensor(apply(LogSoftmax(_axis(logits, axis), float(beta), result(logits, quantization)), logits))
+    return Tensor(apply(LogSoftmax(axis_of(logits, axis), float(beta), result(logits, quantization)), logits))
 
 
 @step
@@ -87,7 +82,7 @@ def l2_normalize(
 ) -> Tensor:
     """x / sqrt(max(sum of squares, epsilon)) along an axis."""
     source = value_of(x)
-    return Tensor(apply(L2Normalize(_axis(source, axis), float(epsilon), result(source, quantization)), source))
+    return Tensor(apply(L2Normalize(axis_of(source, axis), float(epsilon), result(source, quantization)), source))
 
 
 @step
@@ -103,7 +98,7 @@ def local_response_norm(
 ) -> Tensor:
     """x * (bias + alpha * the sum of squares within a radius along the axes) ** -beta."""
     source = value_of(x)
-    axes = [_axis(source, index) for index in integers(axis)]
+    axes = [axis_of(source, index) for index in integers(axis)]
     radii = [operator.index(radius) * (index in axes) for index in range(source.rank)]
     reach = tuple(zip(radii, radii, strict=True))
     layer = LocalResponseNormalize(reach, float(bias), float(alpha), float(beta), result(source, quantization))

@@ -20,6 +20,7 @@ from ulna.archive import TYPE_NAMES
 from ulna.errors import Error, ModelError
 from ulna.graph import Dimension, Element, Quantization, Source, Symbolic, Value, attributed_to, require
 from ulna.graph.dimensions import symbol
+from ulna.ops.layouts import normalized_axis
 from ulna.records import as_dtype
 
 _Arguments = ParamSpec("_Arguments")
@@ -50,6 +51,15 @@ def step(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
             _line.reset(token)
 
     return attributed
+
+
+def named_step(
+    name: str, function: Callable[_Arguments, _Result], doc: str | None = None
+) -> Callable[_Arguments, _Result]:
+    """`step` for a function that a factory made, and that so has no name of its own for errors and `help`."""
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return step(function)
 
 
 def warn(message: str) -> None:
@@ -123,6 +133,10 @@ def pairs(widths: Widths, count: int) -> tuple[tuple[int, int], ...]:
         f"expected one number, one pair or {count} pairs (before, after), not {widths!r}",
     )
     return tuple((before, after) for before, after in np.broadcast_to(array, (count, 2)).tolist())
+
+
+def axis_of(x: Value, axis: int) -> int:
+    return normalized_axis(operator.index(axis), x.rank)
 
 
 def one_of(choices: dict[str, _Result], name: str) -> _Result:

@@ -12,10 +12,12 @@ from numpy.typing import ArrayLike, DTypeLike
 from ulna.builder.steps import (
     Extent,
     Size,
+    axis_of,
     dimension,
     dimensions,
     element,
     integers,
+    named_step,
     public_size,
     result,
     step,
@@ -98,15 +100,10 @@ def matrix_product(left: Operand, right: Operand, quantization: Quantization | N
     )
 
 
-def _method(name: str, build: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    build.__name__ = name
-    return step(build)
-
-
 def _operators(function: Arithmetic) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """The method for a tensor on the left of an operator, and the one for a tensor on its right."""
     name = function.name.lower()
-    return _method(name, lambda a, b: binary(function, a, b)), _method(name, lambda b, a: binary(function, a, b))
+    return named_step(name, lambda a, b: binary(function, a, b)), named_step(name, lambda b, a: binary(function, a, b))
 
 
 def _comparison(relation: Relation) -> Any:
@@ -115,7 +112,7 @@ def _comparison(relation: Relation) -> Any:
         exact = a.dequantize() if a.quantization and not isinstance(b, Tensor) else a
         return Tensor(apply(Compare(relation), *values_of(exact, b)))
 
-    return _method(relation.name.lower(), compare)
+    return named_step(relation.name.lower(), compare)
 
 
 def _reduction(name: str, kind: Reduction) -> Callable[..., Tensor]:
@@ -124,24 +121,24 @@ def _reduction(name: str, kind: Reduction) -> Callable[..., Tensor]:
     ) -> Tensor:
         x = self._value
         listed = range(x.rank) if axis is None else integers(axis)
-        axes = tuple(sorted(layouts.normalized_axis(index, x.rank) for index in listed))
+        axes = tuple(sorted(axis_of(x, index) for index in listed))
         output = result(x, quantization, keeps_range=kind in (*EXTREMES, Reduction.MEAN))
         reduced = apply(Reduce(kind, axes, output), x)
         return Tensor(reduced if keepdims else without_axes(reduced, axes))
 
-    return _method(name, reduce)
+    return named_step(name, reduce)
 
 
 def _search(name: str, largest: bool) -> Callable[..., Tensor]:
     def search(self: Tensor, axis: int | None = None, *, keepdims: bool = False, dtype: DTypeLike = "int32") -> Tensor:
         x = layouts.reshape(self._value, [-1]) if axis is None else self._value
-        index = layouts.normalized_axis(operator.index(axis or 0), x.rank)
+        index = axis_of(x, axis or 0)
         found = apply(ArgExtreme(index, largest, element(dtype).dtype), x)
         if keepdims:
             return Tensor(layouts.reshape(found, [1] * self.ndim) if axis is None else found)
         return Tensor(without_axes(found, [index]))
 
-    return _method(name, search)
+    return named_step(name, search)
 
 
 class Tensor:
@@ -183,11 +180,11 @@ class Tensor:
     __and__, __rand__ = _operators(Arithmetic.AND)
     __or__, __ror__ = _operators(Arithmetic.OR)
     __xor__, __rxor__ = _operators(Arithmetic.XOR)
-    __matmul__ = _method("matmul", lambda a, b: matrix_product(a, b))
-    __rmatmul__ = _method("matmul", lambda b, a: matrix_product(a, b))
-    __neg__ = _method("negative", lambda x: unary(Function.NEGATE, x, None))
-    __abs__ = _method("absolute", lambda x: unary(Function.ABS, x, None))
-    __invert__ = _method("invert", lambda x: unary(Function.NOT, x, None))
+    __matmul__ = named_step("matmul", lambda a, b: matrix_product(a, b))
+    __rmatmul__ = named_step("matmul", lambda b, a: matrix_product(a, b))
+    __neg__ = named_step("negative", lambda x: unary(Function.NEGATE, x, None))
+    __abs__ = named_step("absolute", lambda x: unary(Function.ABS, x, None))
+    __invert__ = named_step("invert", lambda x: unary(Function.NOT, x, None))
     __eq__, __ne__ = _comparison(Relation.EQUAL), _comparison(Relation.NOT_EQUAL)
     __lt__, __le__ = _comparison(Relation.LESS), _comparison(Relation.LESS_EQUAL)
     __gt__, __ge__ = _comparison(Relation.GREATER), _comparison(Relation.GREATER_EQUAL)

@@ -26,7 +26,7 @@ class ControlFlow(Operator):
         return tuple(self.steer(evaluate, [tensor.array for tensor in tensors]))
 
 
-def _require_types(given: Sequence[TensorType], declared: Sequence[Any], what: str) -> None:
+def _require_types(given: Sequence[TensorType], declared: Sequence[Value], what: str) -> None:
     """`declared` holds a subgraph's values. Their symbols may stand for another size on each call."""
     require(
         len(given) == len(declared)

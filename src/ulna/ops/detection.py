@@ -9,8 +9,7 @@ import numpy as np
 
 from ulna.graph import Dimension, Element, Operator, Tensor, TensorType, require
 from ulna.graph.dimensions import assume_at_least, assume_equal
-from ulna.graph.types import is_float
-from ulna.ops.elementwise import require_one_scale
+from ulna.ops.elementwise import is_real, require_one_scale
 from ulna.records import Array
 
 _FLOAT32, _INT32, _INT64 = (Element(np.dtype(name)) for name in ("float32", "int32", "int64"))
@@ -24,7 +23,7 @@ def just_below(threshold: float) -> float:
 
 def _require_real(*types: TensorType) -> None:
     for type in types:
-        require(is_float(type.dtype) or type.quantization, f"boxes and scores cannot be {type}")
+        require(is_real(type.element), f"boxes and scores cannot be {type}")
     require_one_scale(*types)
 
 

@@ -12,7 +12,7 @@ from ulna.graph.dimensions import assume_at_least, assume_equal, broadcast, maxi
 from ulna.graph.rewrite import apply
 from ulna.graph.types import is_float
 from ulna.ops.dynamic_range import DynamicRange
-from ulna.ops.elementwise import UNBOUNDED, Bounds, clamp
+from ulna.ops.elementwise import UNBOUNDED, Bounds, clamp, is_real
 from ulna.ops.movement import Reshape, Transpose
 from ulna.ops.rounding import Rounding, rescale
 from ulna.ops.windows import Window
@@ -93,7 +93,7 @@ class SumOfProducts(Operator):
             "dynamic-range quantization needs a float32 input and quantized 8-bit weights",
         )
         if is_float(x.dtype):
-            require(is_float(weights.dtype) or weights.quantization, f"cannot multiply {x.dtype} by {weights.dtype}")
+            require(is_real(weights.element), f"cannot multiply {x.dtype} by {weights.dtype}")
             require(
                 all(is_float(t.dtype) for t in (result, bias or result)), "a float input needs float bias and output"
             )

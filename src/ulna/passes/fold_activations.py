@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from ulna.graph import Graph, Node, Value, attributed_to
 from ulna.graph.rewrite import apply, rewrite
 from ulna.ops.elementwise import UNBOUNDED, Clamp
 from ulna.ops.linear import Linear
+from ulna.passes.matching import Uses
 
 
 def fold_activations(graph: Graph) -> Graph:
     return rewrite(graph, _fold)
 
 
-def _fold(node: Node, uses: Mapping[Value, int]) -> Value | None:
+def _fold(node: Node, uses: Uses) -> Value | None:
     if not isinstance(node.operator, Clamp):
         return None
     (x,) = node.operands

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from ulna.graph import Graph, Node, Value, attributed_to
 from ulna.graph.rewrite import apply, rewrite
 from ulna.ops.linear import Convolution
 from ulna.ops.movement import Pad
+from ulna.passes.matching import Uses
 
 
 def fold_pads(graph: Graph) -> Graph:
@@ -16,7 +16,7 @@ def fold_pads(graph: Graph) -> Graph:
     return rewrite(graph, _fold)
 
 
-def _fold(node: Node, _: Mapping[Value, int]) -> Value | None:
+def _fold(node: Node, _: Uses) -> Value | None:
     convolution = node.operator
     if not isinstance(convolution, Convolution):
         return None

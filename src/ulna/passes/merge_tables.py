@@ -5,7 +5,6 @@ That covers chains of activations, x * sigmoid(x), and float operators between D
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from ulna.ops.elementwise import Binary, Clamp, Convert
 from ulna.ops.logic import Compare, Select
 from ulna.ops.tables import LookUp, all_codes
 from ulna.ops.unary import Unary
+from ulna.passes.matching import Uses, has_one_scale
 from ulna.records import Array
 
 _ELEMENTWISE = (Unary, Binary, Clamp, Convert, Cast, Compare, Select, LookUp)
@@ -36,7 +36,7 @@ def merge_tables(graph: Graph) -> Graph:
     return rewrite(graph, _merge)
 
 
-def _merge(node: Node, uses: Mapping[Value, int]) -> Value | None:
+def _merge(node: Node, uses: Uses) -> Value | None:
     if not (isinstance(node.operator, _ELEMENTWISE) and _is_byte(node.output)):
         return None
     table = _of_node(node, uses, _DEEPEST_SEARCH)
@@ -51,17 +51,14 @@ def _is_byte(value: Value) -> bool:
     return value.dtype in (np.int8, np.uint8)
 
 
-def _of_value(value: Value, uses: Mapping[Value, int], depth: int) -> _Table | None:
+def _of_value(value: Value, uses: Uses, depth: int) -> _Table | None:
     if value.producer and uses[value] == 1 and depth and (table := _of_node(value.producer, uses, depth - 1)):
         return table
     return _Table(value, all_codes(value.dtype), ()) if _is_byte(value) else None
 
 
-def _of_node(node: Node, uses: Mapping[Value, int], depth: int) -> _Table | None:
-    per_axis = any(
-        v.type.quantization and v.type.quantization.axis is not None for v in (*node.operands, *node.outputs)
-    )
-    if per_axis or not isinstance(node.operator, _ELEMENTWISE):
+def _of_node(node: Node, uses: Uses, depth: int) -> _Table | None:
+    if not (isinstance(node.operator, _ELEMENTWISE) and has_one_scale(node)):
         return None
     tables, arrays = [], []
     for position, value in enumerate(node.operands):
