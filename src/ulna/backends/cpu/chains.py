@@ -13,6 +13,8 @@ from ulna.graph.dimensions import Sizes, substitute
 
 PHASE_CYCLES = 3000
 """What sharing a phase costs: a barrier, and the cache lines that change cores."""
+PHASES_TO_START = 12
+"""A run that is shorter than this many is over before workers have repaid being called and sent home."""
 TASK_CYCLES = 600_000
 """Longer shares are split further, so that a slow or busy core can leave some of its work to the others."""
 MOST_TASKS_PER_THREAD = 4
@@ -195,6 +197,8 @@ def form_chains(members: Sequence[Instance], threads: int, cache_bytes: int) -> 
     for producer, consumer in itertools.pairwise(members):
         producer.fed = consumer.feed
     members = [member for member in members if member.cycles and member.images]
+    if sum(member.cycles * member.images for member in members) < PHASES_TO_START * PHASE_CYCLES:
+        threads = 1
     best: list[tuple[float, Chain | None]] = [(0, None)]  # For each number of steps: their cost, and the last chain.
     for end in range(1, len(members) + 1):
         ways = []
