@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from opencl_devices import baseline  # noqa: F401
+from opencl_devices import baseline, device  # noqa: F401
 
 import ulna
 from ulna.backends.opencl import compiler
@@ -19,6 +19,7 @@ from ulna.ops.reduction import Reduce, Reduction
 from ulna.ops.windows import Window
 from ulna.records import as_dtype
 
+# ruff: noqa: F811
 cl = pytest.importorskip("pyopencl")
 FLOAT, BYTE = Element(np.dtype(np.float32)), Element(np.dtype(np.uint8), Quantization(0.02, 117))
 random = np.random.default_rng(0)
@@ -65,7 +66,7 @@ TILINGS = [Tiling(1, 1, 8), Tiling(1, 8, 16), Tiling(2, 2, 32), Tiling(8, 8, 64)
     [Tiling(4, 4, 64), *(pytest.param(each, marks=pytest.mark.whole_table) for each in TILINGS)],
     ids="{0.lanes}x{0.rows}".format,
 )
-def test_no_tiling_needs_to_divide_its_shape(baseline, tiling):  # noqa: F811
+def test_no_tiling_needs_to_divide_its_shape(baseline, tiling):
     window = Window((2, 3), (2, 1), (1, 2), ((1, 0), (2, 3)))
     graph = graph_of(
         convolution(BYTE, (2, 5, 6, 7), 19, window),
@@ -78,7 +79,12 @@ def test_no_tiling_needs_to_divide_its_shape(baseline, tiling):  # noqa: F811
         np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5)
 
 
-def test_float16_products_are_summed_in_short_stretches(baseline, monkeypatch):  # noqa: F811
+def test_the_widest_vectors_compile_on_the_device_as_it_is(device):
+    graph = graph_of(convolution(BYTE, (1, 3, 3, 4), 16, Window.valid((2, 2))))
+    np.testing.assert_array_equal(*run(graph, device, Tiling(16, 2, 16)))
+
+
+def test_float16_products_are_summed_in_short_stretches(baseline, monkeypatch):
     """Where the device has no float16, its kernels are run with float32 in place of that type."""
     if not baseline.float16:
         prelude = library.prelude
@@ -93,7 +99,7 @@ def test_float16_products_are_summed_in_short_stretches(baseline, monkeypatch): 
         assert 1e-5 < np.abs(got - expected).max() / np.abs(expected).max() < 4e-3
 
 
-def test_short_floats_convert_as_in_numpy(baseline):  # noqa: F811
+def test_short_floats_convert_as_in_numpy(baseline):
     codes = np.r_[0:0x410:7, 0x3C00:0x3C04, 0x7BFE:0x7C02, 0x7F7F:0x7F82, 0x8000:0xFFFF:499].astype(np.uint16)
     with np.errstate(all="ignore"):
         for dtype in map(as_dtype, ("float16", "bfloat16")):
@@ -133,7 +139,7 @@ def nudged(values, most):
     return (values.view(np.int32) + random.integers(-most, most + 1, len(values), np.int32)).view(np.float32)
 
 
-def test_round_product_rounds_twice_as_float64_does(baseline):  # noqa: F811
+def test_round_product_rounds_twice_as_float64_does(baseline):
     x = random.integers(1, 2**62, 4096) >> random.integers(0, 62, 4096) | 1
     ties = (random.integers(0, 2**31, 4096) >> random.integers(0, 32, 4096)) + 0.5
     ratios = ((ties / x).view(np.int64) + random.integers(-1, 2, 4096)).view(np.float64)
@@ -144,7 +150,7 @@ def test_round_product_rounds_twice_as_float64_does(baseline):  # noqa: F811
     np.testing.assert_array_equal(call_library(baseline, "round_product", np.int32, x, *split_ratios(ratios)), expected)
 
 
-def test_a_quotient_that_is_three_places_off_is_corrected(baseline):  # noqa: F811
+def test_a_quotient_that_is_three_places_off_is_corrected(baseline):
     b = np.float32(random.uniform(-2, 2, 4096) * 2.0 ** random.integers(-20, 0, 4096))
     nearly = np.float32(random.uniform(-2, 2, 4096) * 2.0 ** random.integers(-80, 80, 4096))
     a = np.float32((nearly.astype(np.float64) + np.spacing(nearly) / 2) * b)
@@ -152,7 +158,7 @@ def test_a_quotient_that_is_three_places_off_is_corrected(baseline):  # noqa: F8
     np.testing.assert_array_equal(call_library(baseline, "corrected_quotient", "f", a, b, nudged(a / b, 3)), a / b)
 
 
-def test_a_root_that_is_three_places_off_is_corrected(baseline):  # noqa: F811
+def test_a_root_that_is_three_places_off_is_corrected(baseline):
     x = np.float32(
         [*(random.uniform(1, 4, 4032) * 2.0 ** random.integers(-126, 126, 4032)), *nudged(np.ones(64, "f"), 4)]
     )

@@ -36,6 +36,8 @@ class Device:
     float16: bool
     exact_division: bool
     """Whether the driver can round float32 quotients and square roots correctly."""
+    most_lanes: int
+    """In a vector that the driver can compile."""
     handle: pyopencl.Device = field(repr=False)
 
 
@@ -93,8 +95,18 @@ def _described(handle: pyopencl.Device) -> Device:
         float64="cl_khr_fp64" in extensions,
         float16="cl_khr_fp16" in extensions,
         exact_division=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        most_lanes=_most_lanes(handle),
         handle=handle,
     )
     if os.environ.get("ULNA_OPENCL_BASELINE"):  # Any device then gets the code that a Mali gets.
         return replace(device, kind="GPU", float64=False, exact_division=False)
     return device
+
+
+def _most_lanes(handle: pyopencl.Device) -> int:
+    """PoCL 3 takes a Zen 4 for a Zen 3, yet links its library for AVX-512.
+
+    The two pass vectors of over 256 bits differently, so that a call with one crashes the compiler.
+    """
+    is_mismatched = handle.version.endswith("znver3") and handle.native_vector_width_float == 16
+    return 4 if is_mismatched else 16
