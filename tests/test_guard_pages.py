@@ -14,7 +14,7 @@ from tflite_files import litert
 
 import ulna
 from ulna.backends.cpu import program
-from ulna.backends.cpu.plan import ARENA, CONSTANTS, FIRST_INPUT, SCRATCH
+from ulna.backends.cpu.plan import ARENA, CONSTANTS, SCRATCH
 from ulna.backends.cpu.program import Context, CpuProgram
 from ulna.errors import InputError
 
@@ -42,18 +42,17 @@ def run_guarded(self, inputs, sizes, side, shortfall=0):
     context = Context(self.plan, self._kernels)
     self._prepare(context, sizes)
     schedule = context.sized.schedule
-    tensors = [(shape, dtype) for shape, dtype in context.sized.tensors[len(inputs) :]]
-    outputs = [guarded(np.empty(*tensor), side, writable=True) for tensor in tensors]
+    outputs = [guarded(np.empty(*tensor), side, writable=True) for tensor in context.outputs]
     regions = {
         ARENA: guarded(np.full(schedule.arena_bytes, 0xFF, np.uint8), side, writable=True),
         SCRATCH: guarded(np.full(schedule.scratch_bytes * schedule.threads, 0xFF, np.uint8), side, writable=True),
         CONSTANTS: guarded(self.plan.constants, side, writable=False),
     }
-    regions |= enumerate([*(guarded(array, side, writable=False) for array in inputs), *outputs], FIRST_INPUT)
+    inputs = [guarded(array, side, writable=False).reshape(-1).view(np.uint8)[shortfall:] for array in inputs]
     for base, region in regions.items():
-        context.bases[base] = region.ctypes.data + shortfall * (base == FIRST_INPUT)
+        context.bases[base] = region.ctypes.data
     self._workers.hire(context.helpers)
-    if status := self._call(context.address):
+    if status := self._call(context.address, *inputs, *outputs):
         raise InputError(self.plan.problems[status - 1])
     return list(map(np.array, outputs))
 

@@ -288,10 +288,10 @@ class Variable:
 
 
 class Function:
-    """A function of pointers that returns an int32."""
+    """A function of pointers."""
 
-    def __init__(self, parameter_count: int, index_type: DType = INT64) -> None:
-        self.index_type = index_type
+    def __init__(self, parameter_count: int, index_type: DType = INT64, result_type: str = "i32") -> None:
+        self.index_type, self._result_type = index_type, result_type
         self.parameters = [Pointer(self, f"%parameter{number}", INT64) for number in range(parameter_count)]
         self.declarations: set[str] = set()
         self._entry: list[str] = []
@@ -300,7 +300,7 @@ class Function:
         self._count = 0
 
     def text(self, name: str, linkage: str = "") -> str:
-        header = f"define {linkage} i32 @{name}({', '.join(map(str, self.parameters))}) nounwind {{"
+        header = f"define {linkage} {self._result_type} @{name}({', '.join(map(str, self.parameters))}) nounwind {{"
         return "\n".join([header, *self._entry, *self._body, "}"])
 
     def emit(self, instruction: str) -> None:
@@ -356,8 +356,8 @@ class Function:
         name = callee.name if isinstance(callee, Pointer) else f"@{callee}"
         return self.value(f"call {returned} {name}({', '.join(texts)})", dtype, lanes)
 
-    def finish(self, status: Index = 0) -> None:
-        self.emit(f"ret {status.cast(INT32) if isinstance(status, Value) else f'i32 {status}'}")
+    def finish(self, result: Index | Pointer = 0) -> None:
+        self.emit(f"ret {result if isinstance(result, Pointer) else self.index(result).cast(INT32)}")
 
     @contextlib.contextmanager
     def at_entry(self) -> Iterator[None]:

@@ -56,4 +56,8 @@ class State(enum.IntEnum):
     BUSY = 2
 
 
-RUN, WORK, SERVE, FILL, MOVE = ENTRY_POINTS = ("ulna_run", "ulna_work", "ulna_serve", "ulna_fill", "ulna_move")
+NOT_CONTIGUOUS = -1
+"""In place of a status: nothing has run, because an array is not C-contiguous."""
+
+RUN, WORK = "ulna_run", "ulna_work"
+CALL, SERVE, FILL, MOVE = ENTRY_POINTS = ("ulna_call", "ulna_serve", "ulna_fill", "ulna_move")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,8 +22,6 @@ from ulna.lowering.memory import aligned, aligned_bytes
 from ulna.records import Array
 
 SCHEDULES_KEPT = 64
-COPIED_BYTES = 16 << 10
-"""An input or output up to this size is copied, which is quicker than finding an array's address from Python."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +29,7 @@ class Sized:
     """A plan for one set of sizes."""
 
     schedule: Schedule
-    tensors: list[tuple[tuple[int, ...], DType]]
-    """The inputs, then the outputs."""
+    outputs: list[tuple[tuple[int, ...], DType]]
 
 
 class TimedCall(NamedTuple):
@@ -46,12 +42,11 @@ class TimedCall(NamedTuple):
 
 def _sized(plan: Plan, thread_count: int, sizes: tuple[tuple[str, int], ...]) -> Sized:
     known = dict(sizes)
-    types = (*plan.inputs, *plan.outputs)
-    tensors = [(tuple(int(substitute(extent, known)) for extent in type.shape), type.dtype) for type in types]
+    outputs = [(tuple(int(substitute(extent, known)) for extent in type.shape), type.dtype) for type in plan.outputs]
     capacity.check_steps(plan, known)
     schedule = make_schedule(plan, known, thread_count, system.level_2_cache_bytes())
     capacity.check_memory(plan, known, schedule.arena_bytes + schedule.scratch_bytes * schedule.threads)
-    return Sized(schedule, tensors)
+    return Sized(schedule, outputs)
 
 
 class Context:
@@ -63,11 +58,9 @@ class Context:
         self.memory = aligned_bytes(0)
 
     def prepare(self, sized: Sized) -> None:
-        schedule, first_output = sized.schedule, len(self.plan.inputs)
-        tensor_bytes = [int(np.prod(shape, dtype=object)) * dtype.itemsize for shape, dtype in sized.tensors]
-        parts = [8 * Job.WORDS, 8 * (FIRST_INPUT + len(tensor_bytes)), 8 * LINE * schedule.task_count]
+        schedule, base_count = sized.schedule, FIRST_INPUT + len(self.plan.inputs) + len(self.plan.outputs)
+        parts = [8 * Job.WORDS, 8 * base_count, 8 * LINE * schedule.task_count]
         parts += [schedule.arena_bytes, schedule.scratch_bytes * schedule.threads]
-        parts += [size * (size <= COPIED_BYTES) for size in tensor_bytes]
         total = sum(map(aligned, parts))
         if total > len(self.memory):
             self.sized, self.memory = None, aligned_bytes(total)
@@ -75,24 +68,16 @@ class Context:
         for size in parts:
             blocks.append(self.memory[start : start + size])
             start += aligned(size)
-        self.address, bases, claims, arena, scratch, *copy_addresses = (block.ctypes.data for block in blocks)
+        self.address, bases, claims, arena, scratch = (block.ctypes.data for block in blocks)
 
         words, self.bases = blocks[0].view(np.int64), blocks[1].view(np.int64)
         self.words = words
         words[:] = blocks[2][:] = 0
-        self.bases[:] = arena, self.plan.constants.ctypes.data, scratch, *copy_addresses
+        self.bases[:FIRST_INPUT] = arena, self.plan.constants.ctypes.data, scratch
         words[[Job.TABLE, Job.KERNELS, Job.CLAIMS]] = schedule.table.ctypes.data, self.kernels.ctypes.data, claims
-        words[[Job.BASES, Job.BASE_COUNT, Job.SCRATCH_BYTES]] = bases, len(self.bases), schedule.scratch_bytes
+        words[[Job.BASES, Job.BASE_COUNT, Job.SCRATCH_BYTES]] = bases, base_count, schedule.scratch_bytes
         words[[Job.THREADS, Job.POOL]] = schedule.threads, threads.workers().address
-        self.tensors = [
-            block.view(dtype).reshape(shape) if size <= COPIED_BYTES else None
-            for block, size, (shape, dtype) in zip(blocks[5:], tensor_bytes, sized.tensors, strict=True)
-        ]
-        self.helpers = schedule.threads - 1
-        small = [copy for copy in self.tensors if copy is not None]
-        self.is_plain = len(small) == len(self.tensors) and not self.helpers
-        self.copies, self.results = small[:first_output], small[first_output:]
-        self.sized = sized
+        self.helpers, self.outputs, self.sized = schedule.threads - 1, sized.outputs, sized
 
 
 class CpuProgram(Program):
@@ -102,7 +87,7 @@ class CpuProgram(Program):
         self._library, runtime = llvm.Library(plan.code, names), threads.runtime()
         addresses = [runtime.address(job.FILL), runtime.address(job.MOVE), *map(self._library.address, names)]
         self._kernels = np.array(addresses, np.int64)
-        self._call = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(runtime.address(job.RUN))
+        self._call = threads.native_call()
         self._workers = threads.workers()
         self._sized = functools.lru_cache(SCHEDULES_KEPT)(functools.partial(_sized, plan, thread_count))
         self._idle: list[Context] = []
@@ -118,35 +103,18 @@ class CpuProgram(Program):
             context = Context(self.plan, self._kernels)
         if sizes or not context.sized:
             self._prepare(context, sizes)
-        if context.is_plain:
-            for copy, array in zip(context.copies, inputs):  # noqa: B905
-                copy[...] = array
-            status = self._call(context.address)
-            outputs = list(map(np.ndarray.copy, context.results))
-        else:
-            status, outputs = self._run_in_place(context, inputs)
+        if context.helpers > self._workers.count:
+            self._workers.hire(context.helpers)
+        outputs = []
+        for shape, dtype in context.outputs:  # Before Python 3.12, a comprehension costs a call.
+            outputs.append(np.empty(shape, dtype))
+        status = self._call(context.address, *inputs, *outputs)
+        if status and status == job.NOT_CONTIGUOUS:
+            status = self._call(context.address, *map(np.ascontiguousarray, inputs), *outputs)
         self._idle.append(context)
         if status:
             raise InputError(self.plan.problems[status - 1])
         return outputs
-
-    def _run_in_place(self, context: Context, inputs: Sequence[Array]) -> tuple[int, list[Array]]:
-        """With large inputs and outputs where they are, and with the workers."""
-        assert context.sized
-        arrays = [*inputs, *(np.empty(*tensor) for tensor in context.sized.tensors[len(inputs) :])]
-        for position, copy in enumerate(context.tensors):
-            if copy is None:
-                arrays[position] = np.ascontiguousarray(arrays[position])
-                context.bases[FIRST_INPUT + position] = arrays[position].ctypes.data
-            elif position < len(inputs):
-                copy[...] = arrays[position]
-        if context.helpers > self._workers.count:
-            self._workers.hire(context.helpers)
-        status = self._call(context.address)
-        for position in range(len(inputs), len(arrays)):
-            if (copy := context.tensors[position]) is not None:
-                arrays[position][...] = copy
-        return status, arrays[len(inputs) :]
 
     def trace(self, inputs: Sequence[Array], sizes: Sizes) -> list[TimedCall]:
         """Run, and time every call inside the native program. No other thread may be running this program."""

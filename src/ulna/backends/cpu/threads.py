@@ -10,6 +10,7 @@ import ctypes
 import functools
 import os
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from ulna.backends.cpu.job import Mailbox, Pool
 from ulna.lowering.memory import aligned_bytes
 
 MOST_WORKERS = 255
+_METH_FASTCALL = 0x80
 
 
 def _immortal(item: object) -> None:
@@ -31,12 +33,23 @@ def runtime() -> llvm.Library:
     target = targets.proven(targets.host())
     key = cache.key("runtime", repr(target.machine), llvm.version())
     if not (code := cache.fetch(key)):
-        from ulna.backends.cpu import ir, recipes, walker
+        from ulna.backends.cpu import binding, ir, recipes, walker
 
-        code = llvm.compile_object(ir.module(walker.runtime_functions(recipes.recipes_for(target))), *target.machine)
+        functions = walker.runtime_functions(recipes.recipes_for(target)) | {job.CALL: binding.call_from_python()}
+        code = llvm.compile_object(ir.module(functions), *target.machine)
         cache.store(key, code)
     _immortal(library := llvm.Library(code, job.ENTRY_POINTS))
     return library
+
+
+@functools.cache
+def native_call() -> Callable[..., int]:
+    """`binding.call_from_python`, as a built-in function."""
+    _immortal(name := ctypes.create_string_buffer(b"ulna_call"))
+    fields = ctypes.addressof(name), runtime().address(job.CALL), _METH_FASTCALL, None
+    _immortal(definition := (ctypes.c_void_p * 4)(*fields))  # A `PyMethodDef`.
+    create = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
+    return create(definition, None, None)
 
 
 class Workers:
