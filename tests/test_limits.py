@@ -205,7 +205,7 @@ def test_no_stray_exception_leaves_a_compilation(error, message, monkeypatch, tm
 @on_both_backends
 def test_a_run_without_memory_is_an_error(backend, monkeypatch):
     monkeypatch.setattr(Broadcast, "evaluate", failing(MemoryError()))
-    monkeypatch.setattr(CpuProgram, "_run_in_place", failing(MemoryError()))
+    monkeypatch.setattr(CpuProgram, "run", failing(MemoryError()))
     model = ulna.load(nn.graph(nn.broadcast_to(nn.input("x", [1]), [10_000])), backends=[backend])
     with pytest.raises(ulna.Error, match="not enough memory"):
         model.run([1])
