@@ -1,5 +1,6 @@
 """The `opencl` backend as a user meets it: devices, placement, the cache, the tuner, threads and errors."""
 
+import ctypes
 import json
 import logging
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from tflite_files import Layer, Tensor, constant, write
 
 import ulna
 from ulna.backends import Options
-from ulna.backends.opencl import OpenclBackend, devices, tuner
+from ulna.backends.opencl import OpenclBackend, devices, pocl, tuner
 from ulna.backends.opencl.tiling import Tiling
 from ulna.graph import Element, Graph, Node, placeholder
 from ulna.graph.dimensions import symbol
@@ -182,3 +184,25 @@ def test_another_file_is_not_overwritten_by_the_tuner(device, tmp_path, text):
     flags = "--backends", "opencl", "--device", "0", "--tuning", "rapid", "--tuning-file", path
     ulna_command("bench", tmp_path / "model", *flags).assert_refused("is not a tuning file")
     assert path.read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("driver", "found", "lanes", "expected"),
+    [
+        ("3.0-rc2", b"generic", 16, b"skx"),
+        ("3.1", b"generic", 8, b"haswell"),
+        ("3.0-rc2", b"znver3", 16, b"skx"),
+        ("3.0-rc2", b"znver3", 8, b"znver3"),
+        ("7.1", b"generic", 16, b"generic"),
+    ],
+)
+def test_only_a_processor_that_pocl_misnames_is_renamed(driver, found, lanes, expected):
+    texts = vendor, _, name = [ctypes.create_string_buffer(text) for text in (found, b"x86_64-pc-linux-gnu", found)]
+    record = (ctypes.c_size_t * 128)(2**64 - 1, 8, *map(ctypes.addressof, texts))
+    platform = SimpleNamespace(name="Portable Computing Language")
+    pocl.correct_processor(
+        SimpleNamespace(
+            platform=platform, driver_version=driver, native_vector_width_float=lanes, int_ptr=ctypes.addressof(record)
+        )
+    )
+    assert (vendor.value, name.value) == (found, expected)

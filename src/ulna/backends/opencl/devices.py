@@ -7,12 +7,11 @@ import shutil
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from ulna.backends.opencl import pocl
 from ulna.errors import Error, UnsupportedError
 
 if TYPE_CHECKING:
     import pyopencl
-
-_POCL = "Portable Computing Language"
 
 
 class NoDeviceError(UnsupportedError):
@@ -36,8 +35,6 @@ class Device:
     float16: bool
     exact_division: bool
     """Whether the driver can round float32 quotients and square roots correctly."""
-    most_lanes: int
-    """In a vector that the driver can compile."""
     handle: pyopencl.Device = field(repr=False)
 
 
@@ -54,7 +51,7 @@ def listed() -> list[Device]:
     except cl.Error:  # How the loader says that no driver is registered.
         platforms = []
     # PoCL links each kernel with the system's linker, and aborts the process if there is none.
-    platforms = [platform for platform in platforms if platform.name != _POCL or shutil.which("ld")]
+    platforms = [platform for platform in platforms if platform.name != pocl.PLATFORM or shutil.which("ld")]
     found = [_described(handle) for platform in platforms for handle in platform.get_devices() if handle.available]
     if not found:
         raise NoDeviceError(
@@ -81,6 +78,7 @@ def choose(wanted: int | str | None) -> Device:
 def _described(handle: pyopencl.Device) -> Device:
     import pyopencl as cl
 
+    pocl.correct_processor(handle)
     kinds = {"GPU": cl.device_type.GPU, "CPU": cl.device_type.CPU}
     extensions = handle.extensions.split()
     device = Device(
@@ -95,18 +93,8 @@ def _described(handle: pyopencl.Device) -> Device:
         float64="cl_khr_fp64" in extensions,
         float16="cl_khr_fp16" in extensions,
         exact_division=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
-        most_lanes=_most_lanes(handle),
         handle=handle,
     )
     if os.environ.get("ULNA_OPENCL_BASELINE"):  # Any device then gets the code that a Mali gets.
         return replace(device, kind="GPU", float64=False, exact_division=False)
     return device
-
-
-def _most_lanes(handle: pyopencl.Device) -> int:
-    """PoCL 3 takes a Zen 4 for a Zen 3, yet links its library for AVX-512.
-
-    The two pass vectors of over 256 bits differently, so that a call with one crashes the compiler.
-    """
-    is_mismatched = handle.version.endswith("znver3") and handle.native_vector_width_float == 16
-    return 4 if is_mismatched else 16

@@ -56,7 +56,7 @@ def describe(primitive: Primitive) -> str:
 def choices(primitive: Primitive, device: Device) -> list[Tiling]:
     """Every valid tiling."""
     groups = [group for group in GROUPS if group <= device.largest_group] or [1]
-    combinations = itertools.product(_lanes(primitive, device), _rows(primitive, device), groups)
+    combinations = itertools.product(_lanes(primitive), _rows(primitive, device), groups)
     if isinstance(primitive, Reduce):
         return list(
             dict.fromkeys(Tiling(lanes, team, team if team > 1 else size) for lanes, team, size in combinations)
@@ -91,9 +91,9 @@ def distances(tiling: Tiling, other: Tiling) -> list[float]:
     return [abs(math.log2(own / theirs)) for own, theirs in zip(tiling, other, strict=True)]
 
 
-def _lanes(primitive: Primitive, device: Device) -> Sequence[int]:
+def _lanes(primitive: Primitive) -> Sequence[int]:
     extent = int(primitive.output.shape[-1]) if primitive.output.rank else 1
-    return [lanes for lanes in LANES if lanes <= min(extent, device.most_lanes)]
+    return [lanes for lanes in LANES if lanes <= extent]
 
 
 def _rows(primitive: Primitive, device: Device) -> Sequence[int]:
