@@ -11,7 +11,7 @@ from c_programs import Machine, Subject
 from cases import Case, activation
 from cases.linear import RELU6, VALID, convolution, dense
 from test_cpu_cross import check
-from tflite_files import Layer, Tensor, constant, litert, options
+from tflite_files import Layer, Tensor, constant, litert, options, write
 
 import ulna
 
@@ -39,6 +39,18 @@ def byte_table(channels):
 def test_ties_and_tables_are_exact(target, tmp_path):
     cases = [ties("shifted", 2.0 ** -np.arange(2, 11)), ties("mixed", 2.0 ** np.arange(-8, 3)), byte_table(19)]
     check(cases, target, tmp_path)
+
+
+@pytest.mark.parametrize("ratio", [0.5, 2**-7, 1 / 6, 1 / 202, 0.00372, 0.013, 0.731, 3.0])
+@pytest.mark.parametrize("fused", [0, RELU6])
+def test_a_dense_layer_takes_every_step_where_litert_does(ratio, fused):
+    """x86 replaces its float64 product by an integer one, for a ratio where the two never part."""
+    x, y = Tensor("int8", (2**16, 2), 1.0, 0, name="x"), Tensor("int8", (2**16, 1), 1 / ratio, 3, name="y")
+    operands = [x, constant([[127, 1]], "int8", scale=1.0), constant([0], "int32", scale=1.0)]
+    data = write(Layer("FULLY_CONNECTED", operands, [y], options("FullyConnected", fusedActivationFunction=fused)))
+    every_sum = np.arange(2**16, dtype=np.uint16).view(np.int8).reshape(x.shape)
+    got = ulna.load(data, backends=["cpu"]).run(every_sum)["y"]
+    np.testing.assert_array_equal(got, litert(data)({"x": every_sum})["y"])
 
 
 def test_sdot_takes_depthwise_windows_of_any_shape(tmp_path):

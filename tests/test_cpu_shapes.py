@@ -155,6 +155,16 @@ def test_winograd(shape, channels, symbolic):
     compare(graph, "float32", [shape, *[(1, 1, 1, shape[3]), (1, 2, 30, shape[3])] * symbolic])
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "float32"])
+@pytest.mark.parametrize("channels", [4, 8, 16])
+def test_pixels_of_one_vector_or_half_of_one(dtype, channels):
+    """Such pixels are narrowed in pairs or use shorter vectors, and a strided 1x1 window stages only what it meets."""
+    layer = {"channels": channels, "dilations": (1, 1), "extra_padding": 0, "clamped": False, "gain": 1}
+    kinds = [("dense", 3, 1), ("residual", 3, 1), ("dense", 1, 2), ("depthwise", 3, 2)]
+    layers = [layer | {"kind": kind, "size": (size, size), "strides": (step, step)} for kind, size, step in kinds]
+    compare(build({"dtype": dtype, "seed": 2, "layers": layers}, (2, 7, 24, 3)), dtype, [(2, 7, 24, 3)], threads=[1])
+
+
 @pytest.mark.parametrize("weight", [64, -64, 65, -65])
 def test_the_largest_bytes_never_saturate(weight):
     """Weights within 64 go through `vpmaddubsw` on x86, whose pairs of products must fit 16 bits."""

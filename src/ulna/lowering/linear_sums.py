@@ -31,8 +31,8 @@ class LinearSum:
     bias: int
     places: int
 
-    def steps(self, a: Expression, b: Expression) -> Expression:
-        """Steps from the output's zero point, yet to be saturated, given the inputs' int32 steps from theirs."""
+    def codes(self, a: Expression, b: Expression) -> Expression:
+        """The output's codes, yet to be saturated, given the inputs' int32 steps from their zero points."""
         return (a * self.left + b * self.right + self.bias) >> self.places
 
 
@@ -43,7 +43,7 @@ def linear_sum(operator: Binary, left: Element, right: Element) -> LinearSum | N
     x, y = Tensor(all_codes(left.dtype)[:, None], left), Tensor(all_codes(right.dtype)[None], right)
     a, b, sign = x.centered(), y.centered(), -1 if operator.function is Arithmetic.SUBTRACT else 1
     ratios = np.array([left.scale, sign * right.scale]) / result.scale
-    reach = np.abs(a).max() * abs(ratios[0]) + np.abs(b).max() * abs(ratios[1]) + 2
+    reach = np.abs(a).max() * abs(ratios[0]) + np.abs(b).max() * abs(ratios[1]) + abs(result.zero_point) + 2
     if (places := 30 - math.floor(math.log2(reach * 1.01))) < 16:
         return None
 
@@ -60,7 +60,7 @@ def linear_sum(operator: Binary, left: Element, right: Element) -> LinearSum | N
         needs.append((gap[rows, columns] + direction * change).max(axis=-1))
     best = np.unravel_index(np.argmin(needs[0] + needs[1]), needs[0].shape)
     left_factor, right_factor = map(int, nearest + offsets[list(best)])
-    found = LinearSum(left_factor, right_factor, max(int(needs[0][best]), 0), places)
+    found = LinearSum(left_factor, right_factor, max(int(needs[0][best]), 0) + (result.zero_point << places), places)
 
     sums = (a * found.left + b * found.right + found.bias).astype(np.int32)
-    return found if np.array_equal(result.saturate((sums >> places) + result.zero_point), codes) else None
+    return found if np.array_equal(result.saturate(sums >> places), codes) else None

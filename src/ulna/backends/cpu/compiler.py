@@ -29,6 +29,7 @@ from ulna.backends.cpu.plan import (
     kernel_name,
 )
 from ulna.backends.cpu.recipes import recipes_for
+from ulna.backends.cpu.recipes.portable import Recipes
 from ulna.backends.cpu.staging import Border, Staging
 from ulna.backends.cpu.targets import Target
 from ulna.graph import Dimension, Graph
@@ -89,7 +90,7 @@ class Compilation:
 
     def _step(self, task: Task, fed: Task | None) -> Step:
         """`fed` is the next task, if this one writes its whole input."""
-        primitive, kernel = task.primitive, Kernel(self.recipes)
+        primitive, kernel = task.primitive, Kernel(self._recipes_for(task.primitive))
         images: Dimension = 1
         if fed or isinstance(primitive, Contraction):
             images, primitive = primitive.output.shape[0], _one_image(primitive)
@@ -112,6 +113,15 @@ class Compilation:
             task.sources or (fed.sources if fed else ()),
             extent.description,
         )
+
+    def _recipes_for(self, primitive: Primitive) -> Recipes:
+        if isinstance(primitive, Convolution):
+            filled = self.recipes.lanes
+        elif isinstance(primitive, Depthwise) and primitive.window.strides[1] > 1:  # Else pixels share a vector.
+            filled = self.recipes.dot_for(primitive, primitive.input.dtype).block(self.recipes.vector_bytes)
+        else:
+            return self.recipes
+        return self.recipes.halved() if 2 * len(primitive.weights) <= filled else self.recipes
 
     def _emit(self, kernel: Kernel, primitive: Primitive, *, by_rows: bool) -> Extent:
         match primitive:

@@ -70,6 +70,10 @@ class Staging:
         if contiguous and view.dtype == dot.input and not (window.is_padded or shift or reads_past_end):
             return [primitive]
 
+        if window.size == (1, 1) and not window.is_padded:  # Convert only the pixels that a stride meets.
+            for axis, stride in enumerate(window.strides, 1):
+                view = view.slice(axis, 0, primitive.output.shape[axis], stride)
+            window = Window.valid((1, 1))
         (top, bottom), (left, right) = window.padding
         batch, height, width, channels = view.shape
         padded = View.allocate(dot.input, (batch, top + height + bottom, left + width + right, channels))

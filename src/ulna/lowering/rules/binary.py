@@ -33,8 +33,8 @@ def lower_binary(context: Context, node: Node, operator: Binary) -> View:
         return context.map(shape, _FORMULAS[function](context.stored(left, shape), context.stored(right, shape)))
     if element.quantization and all(value.dtype.itemsize == 1 for value in (left, right, node.output)):
         if function in _SUMS and (recipe := linear_sum(operator, left.element, right.element)):
-            steps = recipe.steps(context.centered(left, shape), context.centered(right, shape))
-            return context.map(shape, quantized.from_steps(steps, element))
+            codes = recipe.codes(context.centered(left, shape), context.centered(right, shape))
+            return context.map(shape, quantized.saturate(codes, element))
         for x, other in ((left, right), (right, left)):
             is_single = other.data is not None and other.data.size == 1 and x is not other
             # A table has no way to report a zero divisor.

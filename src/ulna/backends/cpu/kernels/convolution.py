@@ -103,6 +103,7 @@ class ConvolutionKernel:
         self.excess = _excess(primitive.weights, dot)
         self.extra = int(self.excess.any())
         self.pixels, self.vectors = choose_tile(kernel.recipes, dot, self.height, self.width, self.channels, self.extra)
+        self.within_row = isinstance(self.width, int) and self.width % self.pixels == 0
         self.full_panels, self.last_channels = divmod(self.channels, self.vectors * self.lanes)
         self.panel_size = self.groups * (self.vectors + self.extra) * self.lanes * dot.depth
         usual = max(4 if self.pixels * self.vectors <= 8 else 2, dot.groups_per_load)
@@ -155,12 +156,11 @@ class ConvolutionKernel:
         kernel, view, window = self.kernel, self.primitive.input, self.primitive.window
         strides = [stride * step for stride, step in zip(view.strides[1:3], window.strides, strict=True)]
         corners = View(view.buffer, (1, self.height, self.width, 1), (0, *strides, 0), view.offset)
-        within_row = isinstance(self.width, int) and self.width % self.pixels == 0
         width = kernel.size(self.width)
         row = first // width
         for number in range(self.pixels):
             pixel = first + number
-            if number and not within_row:
+            if number and not self.within_row:
                 pixel = smaller(pixel, end - 1)
                 row = pixel // width
             position = PixelPosition(kernel, {1: row, 2: pixel}, width=self.width)
@@ -232,8 +232,17 @@ class ConvolutionKernel:
                     column = [total + other * correction for total, other in zip(column, inputs_sums, strict=True)]
                 columns.append(self.stage.scale(column, first_vector + vector, spare))
             first, count = (first_vector + pair[0]) * lanes, min(len(pair) * lanes, channels - pair[0] * lanes)
-            for (position, _), scaled in zip(tile, zip(*columns, strict=True), strict=True):
-                self.stage.store(scaled, self.stage.best_order(len(pair)), position.at_channels(first, count))
+            order, positions = self.stage.best_order(len(pair)), [position for position, _ in tile]
+            if self._pairs_pixels():
+                columns, positions = [columns[0][::2], columns[0][1::2]], positions[::2]
+                order, count = [*order, *(lanes + lane for lane in order)], 2 * lanes
+            for position, scaled in zip(positions, zip(*columns, strict=True), strict=True):
+                self.stage.store(scaled, order, position.at_channels(first, count))
+
+    def _pairs_pixels(self) -> bool:
+        """Narrowing takes two vectors at once, so where a pixel has only one it goes with its neighbour's."""
+        even = self.pixels % 2 == 0 and self.within_row
+        return self.channels == self.lanes and even and bool(self.stage.requantizer) and self.stage.joins_pixels
 
     def _depth_loops(self) -> Iterator[tuple[Index, Index, int]]:
         """Stretches of the depth: an offset in the window, the number of its first group, and how many it has."""

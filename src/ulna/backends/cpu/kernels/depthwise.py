@@ -17,7 +17,6 @@ from ulna.backends.cpu.kernels.output_stage import OutputStage
 from ulna.backends.cpu.kernels.render import Position
 from ulna.backends.cpu.recipes.portable import Dot
 from ulna.graph.dimensions import ceiling_divide
-from ulna.lowering.expression import walk
 from ulna.lowering.primitives import Contraction
 
 Tap = tuple[int, int]
@@ -60,8 +59,7 @@ class DepthwiseKernel:
         primitive, count = self.primitive, self.block // self.channels
         if self.block % self.channels or primitive.window.strides[1] != 1 or primitive.output.shape[2] % count != 0:
             return 1
-        dense = all(view.strides[2:] == (self.channels, 1) for view in (primitive.input, *self.stage.views))
-        return count if dense and all(node.function != "coordinate" for node in walk(self.stage.expression)) else 1
+        return count if primitive.input.strides[2:] == (self.channels, 1) and self.stage.joins_pixels else 1
 
     def emit(self) -> Extent:
         kernel, (_, height, width, _) = self.kernel, self.primitive.output.shape

@@ -39,6 +39,13 @@ class OutputStage:
         """The output, and all that the epilogue reads."""
         return [self.output, *(node.detail.view for node in walk(self.expression) if node.function == "load")]
 
+    @property
+    def joins_pixels(self) -> bool:
+        """Whether `store` may take the channels of neighbouring pixels as one run of lanes."""
+        strides = {(self.output.shape[3], 1), (0, 0)}
+        dense = all(view.strides[2:] in strides for view in self.views)
+        return dense and all(node.function != "coordinate" for node in walk(self.expression))
+
     def best_order(self, vectors: int) -> list[int]:
         """Which of their channels the lanes of one or two vectors should hold, where the kernel can choose."""
         return self.requantizer.best_order(vectors) if self.requantizer else list(range(vectors * self.lanes))

@@ -134,6 +134,10 @@ class Recipes:
         """In a vector of 32-bit numbers."""
         return self.vector_bytes // 4
 
+    def halved(self) -> Recipes:
+        """For a layer that would leave half of each vector empty, where a shorter vector may take less time."""
+        return self
+
     def dot(self, input: DType, *, depthwise: bool = False) -> Dot:
         """The input is float16 only on a target that has such arithmetic."""
         return Dot() if input == np.float32 else WideningDot()

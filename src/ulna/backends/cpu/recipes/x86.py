@@ -12,7 +12,7 @@ from ulna.backends.cpu.recipes.portable import Dot, HardwareHalves, Recipes, Req
 from ulna.graph.types import DType
 from ulna.lowering.primitives import Contraction, Convolution
 from ulna.lowering.quantized import Requantization
-from ulna.ops.rounding import Rounding, fixed_point
+from ulna.ops.rounding import Rounding, fixed_point, rescale
 from ulna.records import Array
 
 _PAIR_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
@@ -93,6 +93,8 @@ class MergedRequantizer(Requantizer):
     (x * m + 2**30 + 2**(30+s) - (x < 0) * 2**31) >> (31 + s): the high word of a sum, shifted by s - 1.
     Where s < 1 there is no second rounding, and x is shifted left until the high word is the result.
     Below a ReLU the sign is irrelevant, since negative results are clamped.
+
+    For any other rule it rounds once, which serves only if `is_exact` says so.
     """
 
     def __init__(self, requantization: Requantization, lanes: int) -> None:
@@ -101,18 +103,34 @@ class MergedRequantizer(Requantizer):
         """Of the even and the odd products, as one `vshufps` can take them."""
         self._scaled = [block + lane for block in blocks for lane in (0, 2, 1, 3)]
         """The lane of the sum from which each of those comes."""
-        self.low, self.high = requantization.low, requantization.high
+        self.requantization, self.low, self.high = requantization, requantization.low, requantization.high
         self.multiplier, exponent = fixed_point(requantization.ratios)
-        rounds_twice = exponent < 0
-        self.left_shift = np.where(rounds_twice, 0, exponent + 1)
-        self.right_shift = np.where(rounds_twice, -exponent - 1, 0)
-        self.addend = np.where(rounds_twice, 2**30 + (1 << (31 + self.right_shift)), 2**31)
+        self.left_shift, self.right_shift = np.maximum(exponent + 1, 0), np.maximum(-exponent - 1, 0)
+        rounds_twice = (exponent < 0) & (requantization.rounding is Rounding.TWICE)
+        self.addend = rounds_twice * 2**30 + (1 << (31 + self.right_shift))
         self.negative_addend = self.addend - rounds_twice * 2**31
+        self.minds_sign = self.low < 0 and rounds_twice.any()
+
+    def is_exact(self, reach: Array) -> bool:
+        """Whether it equals the rule for all sums within each channel's reach."""
+        rule, ratios = self.requantization.rounding, self.requantization.ratios
+        if (reach * 2.0**self.left_shift >= 2**31)[self.left_shift > 0].any():
+            return False
+        if rule is Rounding.TWICE:
+            return True
+        if np.ptp(ratios) or not 2**-20 < ratios[0] < 1:  # Of many ratios one is all but sure to fail.
+            return False
+        # Both rise with the sum, so they are equal if they take each step at the same place.
+        steps = np.arange(self.low + 1, self.high + 1)
+        firsts = -((self.addend[0] - (steps << (32 + self.right_shift[0]))) // (self.multiplier << self.left_shift)[0])
+        return bool(
+            ((rescale(firsts - 1, ratios[0], rule) < steps) & (rescale(firsts, ratios[0], rule) >= steps)).all()
+        )
 
     def _tables(self) -> dict[str, tuple[Array, Sequence[int]]]:
         """Each vector of constants, with the lanes of the sums whose channels it holds."""
         wide = {"multiplier": self.multiplier, "addend": self.addend}
-        if self.low < 0:
+        if self.minds_sign:
             wide["negative_addend"] = self.negative_addend
         tables: dict[str, tuple[Array, Sequence[int]]] = {
             f"{name} {parity}": (values.astype(np.int64), range(parity, self.lanes, 2))
@@ -148,7 +166,7 @@ class MergedRequantizer(Requantizer):
             words = []
             for parity, operand in enumerate((value, _odd_lanes(value))):
                 product, addend = _low_products(operand, constant(f"multiplier {parity}")), constant(f"addend {parity}")
-                if self.low < 0:
+                if self.minds_sign:
                     addend = (product < 0).select(constant(f"negative_addend {parity}"), addend)
                 words.append((product + addend).bitcast(np.float32))
             scaled.append(words[0].shuffle(self._high_words, words[1]).bitcast(np.int32) >> constant("right_shift"))
@@ -184,10 +202,8 @@ class SseRecipes(Recipes):
         return dot
 
     def requantizer(self, requantization: Requantization, reach: Array) -> Requantizer | None:
-        if requantization.rounding is not Rounding.TWICE:
-            return None
         merged = MergedRequantizer(requantization, self.lanes)
-        return merged if (reach * 2.0**merged.left_shift < 2**31)[merged.left_shift > 0].all() else None
+        return merged if merged.is_exact(reach) else None
 
     def high_product(self, left: Value, right: Value) -> Value:
         left, right = left.matched(right)
@@ -253,3 +269,11 @@ class Avx512Recipes(Avx2Recipes):
     vector_bytes = 64
     registers = 32
     vnni = "avx512vnni"
+
+    def halved(self) -> Recipes:
+        """Zen 4 takes two turns over 512 bits, and no core is slower on 256."""
+        return HalvedAvx512Recipes(self.target)
+
+
+class HalvedAvx512Recipes(Avx512Recipes):
+    vector_bytes = 32
