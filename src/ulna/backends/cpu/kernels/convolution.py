@@ -79,7 +79,8 @@ def choose_tile(
         pixels += -pixels % dot.pixels
         return pixels, min(needed, 8 // pixels // 2 * 2)
     vectors = min(needed, recipes.registers // 8)
-    most = min(dot.most_pixels(recipes.registers, vectors + extra), 8) // dot.pixels * dot.pixels
+    enough = max(8, recipes.registers // 2 // (vectors + extra))  # Eight sums barely hide a multiplier's latency.
+    most = min(dot.most_pixels(recipes.registers, vectors + extra), enough) // dot.pixels * dot.pixels
     if isinstance(width, int):
         for count in range(most, min(most, 4) - 1, -dot.pixels):
             if width % count == 0:

@@ -54,7 +54,9 @@ class OutputStage:
         """Given the channel in each lane of each vector of sums, [vectors, lanes], pack the constants."""
         if self.requantizer:
             constants = self.requantizer.constants(channels)
-            self._constants, self._bytes_per_vector = self.kernel.table(constants), constants.shape[-1]
+            shared = (constants == constants[0]).all()  # As with one scale for all channels.
+            self._constants = self.kernel.table(constants[:1] if shared else constants)
+            self._bytes_per_vector = 0 if shared else constants.shape[-1]
 
     def scale(self, sums: Sequence[Value], vector: Index, spare_registers: int) -> Sequence[Value]:
         """The first step, for the sums of several pixels in one of the vectors that `prepare` was given."""
