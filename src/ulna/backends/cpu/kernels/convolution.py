@@ -26,6 +26,8 @@ from ulna.lowering.views import View
 from ulna.records import Array
 
 PREFETCHED_BYTES = 64 << 10
+TURN_BYTES = 512
+"""The most weights for one turn of the inner loop. Zen 5 streams a third slower for loads with a longer stride."""
 UNROLLED_GROUPS = 4
 """A depth of at most this many groups has no loop."""
 
@@ -97,7 +99,7 @@ class ConvolutionKernel:
     def __init__(self, kernel: Kernel, primitive: Contraction, dot: Dot) -> None:
         self.kernel, self.primitive, self.dot = kernel, primitive, dot
         self.stage = OutputStage(kernel, primitive, dot)
-        self.lanes = self.stage.lanes
+        self.lanes, vector_bytes = self.stage.lanes, kernel.recipes.vector_bytes
         self.height, self.width = primitive.output.shape[1:3]
         self.channels = len(primitive.weights)
         self._find_runs()
@@ -107,8 +109,8 @@ class ConvolutionKernel:
         self.within_row = isinstance(self.width, int) and self.width % self.pixels == 0
         self.full_panels, self.last_channels = divmod(self.channels, self.vectors * self.lanes)
         self.panel_size = self.groups * (self.vectors + self.extra) * self.lanes * dot.depth
-        usual = max(4 if self.pixels * self.vectors <= 8 else 2, dot.groups_per_load)
-        self.unrolled = self.groups_per_run if self.groups_per_run < 8 else usual
+        usual = min(4 if self.pixels * self.vectors <= 8 else 2, TURN_BYTES // (self.vectors * vector_bytes))
+        self.unrolled = self.groups_per_run if self.groups_per_run < 8 else max(usual, dot.groups_per_load)
 
     def _find_runs(self) -> None:
         """Split a window's inputs into contiguous runs of `run` elements, which `outer` loops step through."""
