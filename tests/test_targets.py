@@ -1,6 +1,5 @@
 """Naming a processor, detecting the host's, and never running code that it cannot."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -80,12 +79,11 @@ def test_a_failed_self_check_gives_the_next_best_and_is_remembered(pretend, monk
     pretend(X86, features=targets.named("x86-64-v4-vnni").features)
     checked = []
 
-    def agree(candidate, trusted):
+    def passes(candidate):
         checked.append(candidate)
-        assert trusted.machine == targets.named("x86-64-v3").machine
         return "avx512vnni" not in candidate.features
 
-    monkeypatch.setattr(self_check, "agree", agree)
+    monkeypatch.setattr(self_check, "passes", passes)
     for _ in range(2):
         selection._trusted.cache_clear()
         assert selection.runnable("native").machine == targets.named("x86-64-v4").machine
@@ -95,19 +93,10 @@ def test_a_failed_self_check_gives_the_next_best_and_is_remembered(pretend, monk
 
 
 def test_the_self_check_tells_right_from_wrong(monkeypatch):
-    plain = targets.named(PLAINEST)
-    assert self_check.agree(targets.proven(targets.host()), plain)
-
-    faulty, compilation = replace(plain, name="faulty"), self_check.Compilation
-
-    def compile_with_fault(graph, target):
-        with monkeypatch.context() as patch:
-            if target is faulty:
-                patch.setattr(Dot, "accumulate", lambda self, sums, inputs, weights: sums - inputs * weights)
-            return compilation(graph, target)
-
-    monkeypatch.setattr(self_check, "Compilation", compile_with_fault)
-    assert not self_check.agree(faulty, plain)
+    assert self_check.passes(targets.host())
+    assert self_check.passes(targets.named(PLAINEST))
+    monkeypatch.setattr(Dot, "accumulate", lambda self, sums, inputs, weights: sums - inputs * weights)
+    assert not self_check.passes(targets.named(PLAINEST))
 
 
 def test_a_named_target_gives_the_same_results_from_other_code():

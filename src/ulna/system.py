@@ -32,6 +32,11 @@ def usable_cores() -> int:
     return max(1, math.ceil(min(cores, _quota())))
 
 
+def usable_processors() -> int:
+    """All that this process may use within its quota: small cores and a core's second thread too."""
+    return max(int(min(len(os.sched_getaffinity(0)), _quota())), 1)
+
+
 def _quota() -> float:
     """The tightest cgroup limit on this process, in cores."""
     quotas = [math.inf]

@@ -22,7 +22,7 @@ SECONDS = 0.05
 def peak_gops(target: Target, dtype: str) -> float:
     """For layers whose input is "float32" or "int8". A multiply-add is two operations."""
     kernel, multiply_adds = _kernel(target, np.dtype(dtype))
-    library = llvm.Library(llvm.compile_object(ir.module({"peak": kernel}), *target.machine), ["peak"])
+    library = llvm.Library([llvm.compile_object(ir.module({"peak": kernel}), *target.machine)], ["peak"])
     call = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(library.address("peak"))
     memory = aligned_bytes(4096)
     address, best, deadline = memory.ctypes.data, np.inf, time.perf_counter() + SECONDS

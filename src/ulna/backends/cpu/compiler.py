@@ -8,13 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulna.backends.cpu import ir, llvm
+from ulna.backends.cpu import ir
 from ulna.backends.cpu.kernels import winograd
 from ulna.backends.cpu.kernels.convolution import ConvolutionKernel
 from ulna.backends.cpu.kernels.depthwise import DepthwiseKernel
 from ulna.backends.cpu.kernels.elementwise import emit_map, emit_reduce
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel, Location, Problem
 from ulna.backends.cpu.kernels.matrix_product import emit_matrix_product
+from ulna.backends.cpu.parallel import compile_kernels
 from ulna.backends.cpu.plan import (
     ARENA,
     CONSTANTS,
@@ -69,7 +70,7 @@ class Compilation:
         self._steps = self._steps_of(self._staging.routine)
 
     def plan(self) -> Plan:
-        code = llvm.compile_object(ir.module(self.kernels), *self.target.machine)
+        code = compile_kernels(self.kernels, self.target)
         return replace(self.plan_without_code(), code=code)
 
     def plan_without_code(self) -> Plan:
@@ -78,7 +79,7 @@ class Compilation:
             constants[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)
         inputs, outputs = (tuple(value.type for value in values) for values in (self.graph.inputs, self.graph.outputs))
         storage, problems = tuple(self._storage), tuple(self._problems)
-        return Plan(inputs, outputs, b"", len(self.kernels), constants, storage, self._steps, problems)
+        return Plan(inputs, outputs, (), len(self.kernels), constants, storage, self._steps, problems)
 
     def _steps_of(self, routine: Sequence[Task | Repeat]) -> tuple[Step | StepLoop, ...]:
         return tuple(

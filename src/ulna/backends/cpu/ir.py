@@ -299,6 +299,10 @@ class Function:
         self._lines = self._body
         self._count = 0
 
+    @property
+    def length(self) -> int:
+        return len(self._entry) + len(self._body)
+
     def text(self, name: str, linkage: str = "") -> str:
         header = f"define {linkage} {self._result_type} @{name}({', '.join(map(str, self.parameters))}) nounwind {{"
         return "\n".join([header, *self._entry, *self._body, "}"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import weakref
@@ -43,6 +44,22 @@ def compile_object(text: str, triple: str, cpu: str, features: str) -> bytes:
         return machine.emit_object(module)
 
 
+def compile_object_unlocked(text: str, triple: str, cpu: str, features: str) -> bytes:
+    """The same, from several threads at once. The caller must see that the process does not fork meanwhile.
+
+    LLVM is safe for threads that share no context and no machine, but llvmlite has one lock around all its calls.
+    This makes the one long call without it.
+    """
+    native = binding.ffi.lib
+    with _new_machine(triple, cpu, features) as machine, _prepared(text, machine) as module:
+        with binding.ffi.OutputString() as problem:
+            if not (buffer := native.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, problem)):
+                raise RuntimeError(str(problem))
+        code = ctypes.string_at(native.LLVMPY_GetBufferStart(buffer), native.LLVMPY_GetBufferSize(buffer))
+        native.LLVMPY_DisposeMemoryBuffer(buffer)
+        return code
+
+
 def assembly(text: str, triple: str, cpu: str, features: str) -> str:
     machine = _machine(triple, cpu, features)
     with _prepared(text, machine) as module:
@@ -50,10 +67,12 @@ def assembly(text: str, triple: str, cpu: str, features: str) -> str:
 
 
 class Library:
-    """An object, loaded into this process for as long as this lives."""
+    """Objects, loaded into this process for as long as this lives."""
 
-    def __init__(self, image: bytes, symbols: Iterable[str]) -> None:
-        builder = binding.JITLibraryBuilder().add_object_img(image).add_current_process()
+    def __init__(self, images: Iterable[bytes], symbols: Iterable[str]) -> None:
+        builder = binding.JITLibraryBuilder().add_current_process()
+        for image in images:
+            builder.add_object_img(image)
         for symbol in symbols:
             builder.export_symbol(symbol)
         with _lock:
@@ -78,12 +97,14 @@ def _linker(generation: int) -> Any:
     return binding.create_lljit_compiler()
 
 
-@functools.cache
-def _machine(triple: str, cpu: str, features: str) -> Any:
+def _new_machine(triple: str, cpu: str, features: str) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     target = binding.Target.from_triple(triple)
     return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+
+
+_machine = functools.cache(_new_machine)
 
 
 @contextlib.contextmanager

@@ -90,8 +90,8 @@ class StepLoop(Record):
 class Plan(Record):
     inputs: tuple[TensorType, ...]
     outputs: tuple[TensorType, ...]
-    code: bytes
-    """An object file that defines `kernel_name(n)` for each kernel."""
+    code: tuple[bytes, ...]
+    """Object files that between them define `kernel_name(n)` for each kernel."""
     kernel_count: int
     constants: Array
     buffers: tuple[Storage, ...]

@@ -45,5 +45,5 @@ def _trusted(target: Target) -> bool:
     if (passed := cache.fetch(key)) is None:
         from ulna.backends.cpu import self_check
 
-        cache.store(key, passed := self_check.agree(target, targets.proven(target)))
+        cache.store(key, passed := self_check.passes(target))
     return bool(passed)

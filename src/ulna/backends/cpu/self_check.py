@@ -1,4 +1,4 @@
-"""A small network that passes through every recipe, for comparing two targets on the processor at hand."""
+"""A small network that passes through every recipe, for checking a target's code on the processor at hand."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from ulna.backends.cpu.compiler import Compilation
 from ulna.backends.cpu.program import CpuProgram
 from ulna.backends.cpu.targets import Target
 from ulna.graph import Element, Graph, Quantization, Value
+from ulna.graph.evaluate import evaluate
 from ulna.graph.nodes import constant, placeholder
 from ulna.graph.rewrite import apply
 from ulna.graph.types import DType, code_range
@@ -19,13 +20,14 @@ _SHAPE = (1, 7, 15, 83)
 """No extent fills a whole number of tiles, and the channels fill several of the widest."""
 
 
-def agree(candidate: Target, trusted: Target) -> bool:
+def passes(target: Target) -> bool:
+    """Whether every element equals that of the operators' definitions in NumPy."""
     random = np.random.default_rng(0)
     inputs = [placeholder(_element(np.dtype(name), 1.0).of_shape(_SHAPE)) for name in ("float32", "int8", "uint8")]
     graph = Graph(inputs, [output for x in inputs for output in _layers(x, random)])
     arrays = [_numbers(x.dtype, _SHAPE, random) for x in inputs]
-    got, want = (CpuProgram(Compilation(graph, target).plan(), 1).run(arrays, {}) for target in (candidate, trusted))
-    return all(map(np.array_equal, got, want))
+    results = CpuProgram(Compilation(graph, target).plan(), 1).run(arrays, {})
+    return all(map(np.array_equal, results, evaluate(graph, arrays)))
 
 
 def _layers(x: Value, random: np.random.Generator) -> list[Value]:

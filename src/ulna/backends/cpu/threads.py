@@ -38,7 +38,7 @@ def runtime() -> llvm.Library:
         functions = walker.runtime_functions(recipes.recipes_for(target)) | {job.CALL: binding.call_from_python()}
         code = llvm.compile_object(ir.module(functions), *target.machine)
         cache.store(key, code)
-    _immortal(library := llvm.Library(code, job.ENTRY_POINTS))
+    _immortal(library := llvm.Library([code], job.ENTRY_POINTS))
     return library
 
 
