@@ -8,7 +8,7 @@ import pytest
 import ulna
 from ulna import builder as nn
 from ulna import system
-from ulna.backends.cpu import llvm, parallel
+from ulna.backends.cpu import llvm, parallel, selection
 
 SIZES = (3, 17, 40, 65, 90)
 
@@ -16,6 +16,7 @@ SIZES = (3, 17, 40, 65, 90)
 @pytest.fixture
 def compilers(monkeypatch):
     """Shares out even the smallest model, among three threads, and lists the thread of each compilation."""
+    selection.runnable("native")  # A self-check would be listed too.
     threads, compile_object = [], llvm.compile_object_unlocked
 
     def record(*arguments):
