@@ -3,10 +3,9 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
-ROOT = Path(__file__).parents[1]
+from support import ROOT
 
 
 def test_a_folder_gives_a_table_and_a_chart(tmp_path):

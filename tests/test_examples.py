@@ -3,11 +3,12 @@
 import os
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+from support import ROOT
+
+EXAMPLES = ROOT / "examples"
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("ULNA_TEST_DOWNLOADS"), reason="set ULNA_TEST_DOWNLOADS=1 to allow downloading models"

@@ -6,11 +6,11 @@ import pstats
 import tracemalloc
 
 import numpy as np
-import onnx_files
 import pytest
-from tflite_files import Layer, Subgraph, Tensor, build, constant, options, pack, write
 
 import ulna
+from support import onnx_files
+from support.tflite_files import Layer, Subgraph, Tensor, build, constant, options, pack, write
 from ulna import builder as nn
 from ulna.backends.cpu import llvm
 from ulna.backends.cpu.program import CpuProgram

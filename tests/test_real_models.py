@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from cases import random_array, seeded
-from tflite_files import litert
 
 import ulna
+from support.cases import random_array, seeded
+from support.tflite_files import litert
 
 MODELS = [
     "mobilenet_v1_025_128_uint8",

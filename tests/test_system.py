@@ -3,9 +3,9 @@
 import os
 
 import pytest
-from tflite_files import Layer, Tensor, write
 
 import ulna
+from support.tflite_files import Layer, Tensor, write
 from ulna import backends, system
 
 CPU = "/sys/devices/system/cpu/cpu"
