@@ -1,4 +1,4 @@
-"""Sizes as data."""
+"""Sizes as data, and data as sizes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from ulna.graph import Element, Operator, Shape, Tensor, TensorType, require
+from ulna.errors import InputError
+from ulna.graph import Dimension, Element, Operator, Shape, Tensor, TensorType, require
+from ulna.graph.dimensions import LARGEST_SIZE
 from ulna.graph.types import DType
 from ulna.records import Array
 
@@ -29,6 +31,26 @@ class Extents(Operator):
 
     def evaluate(self) -> Array:
         return np.array([int(entry) for entry in self.entries], np.int64).astype(self.dtype).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Measure(Operator):
+    """Data as a size: the symbol `size` takes the value of one integer.
+
+    The output is empty, and has the size as its first extent, which is how every size that depends on data is defined.
+    """
+
+    can_fold: ClassVar[bool] = False
+    size: Dimension
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.dtype == np.int64 and x.size == 1, f"a size is one int64, not {x}")
+        return x.with_shape((self.size, 0))
+
+    def evaluate(self, x: Tensor) -> Array:
+        if not 0 <= x.array.item() <= LARGEST_SIZE:
+            raise InputError(f"a size must be from 0 to {LARGEST_SIZE:,}")
+        return np.empty((x.array.item(), 0), np.int64)
 
 
 @dataclass(frozen=True)

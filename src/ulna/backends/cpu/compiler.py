@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ulna.backends.cpu import ir
-from ulna.backends.cpu.kernels import winograd
-from ulna.backends.cpu.kernels.convolution import ConvolutionKernel
-from ulna.backends.cpu.kernels.depthwise import DepthwiseKernel
-from ulna.backends.cpu.kernels.elementwise import emit_map, emit_reduce
-from ulna.backends.cpu.kernels.kernel import Extent, Kernel, Location, Problem
-from ulna.backends.cpu.kernels.matrix_product import emit_matrix_product
+from ulna.backends.cpu.kernels.dispatch import emit_kernel
+from ulna.backends.cpu.kernels.kernel import Location, Problem
 from ulna.backends.cpu.parallel import compile_kernels
 from ulna.backends.cpu.plan import (
     ARENA,
@@ -30,22 +25,16 @@ from ulna.backends.cpu.plan import (
     kernel_name,
 )
 from ulna.backends.cpu.recipes import recipes_for
-from ulna.backends.cpu.recipes.portable import Recipes
 from ulna.backends.cpu.staging import Border, Staging
 from ulna.backends.cpu.targets import Target
 from ulna.graph import Dimension, Graph
 from ulna.graph.dimensions import product, symbol
 from ulna.lowering.expression import Expression, rebuild, size
 from ulna.lowering.lower import lower
-from ulna.lowering.matrix_product import MatrixProduct
 from ulna.lowering.memory import aligned, aligned_bytes
 from ulna.lowering.primitives import (
     Contraction,
-    Convolution,
-    Depthwise,
-    Map,
     Primitive,
-    Reduce,
     Repeat,
     Task,
     with_views,
@@ -91,12 +80,11 @@ class Compilation:
 
     def _step(self, task: Task, fed: Task | None) -> Step:
         """`fed` is the next task, if this one writes its whole input."""
-        primitive, kernel = task.primitive, Kernel(self._recipes_for(task.primitive))
+        primitive = task.primitive
         images: Dimension = 1
         if fed or isinstance(primitive, Contraction):
             images, primitive = primitive.output.shape[0], _one_image(primitive)
-        extent = self._emit(kernel, primitive, by_rows=bool(fed))
-        kernel.close()
+        kernel, extent = emit_kernel(primitive, self.recipes, by_rows=bool(fed))
         number = self._kernel_numbers.setdefault(kernel.text("kernel"), len(self._kernel_numbers))
         self.kernels.setdefault(kernel_name(number), kernel)
         border = self._staging.feeds.get(task)
@@ -114,31 +102,6 @@ class Compilation:
             task.sources or (fed.sources if fed else ()),
             extent.description,
         )
-
-    def _recipes_for(self, primitive: Primitive) -> Recipes:
-        if isinstance(primitive, Convolution):
-            filled = self.recipes.lanes
-        elif isinstance(primitive, Depthwise) and primitive.window.strides[1] > 1:  # Else pixels share a vector.
-            filled = self.recipes.dot_for(primitive, primitive.input.dtype).block(self.recipes.vector_bytes)
-        else:
-            return self.recipes
-        return self.recipes.halved() if 2 * len(primitive.weights) <= filled else self.recipes
-
-    def _emit(self, kernel: Kernel, primitive: Primitive, *, by_rows: bool) -> Extent:
-        match primitive:
-            case Map():
-                return emit_map(kernel, primitive, by_rows=by_rows)
-            case Reduce():
-                return emit_reduce(kernel, primitive, by_rows=by_rows)
-            case MatrixProduct():
-                return emit_matrix_product(kernel, primitive, by_rows=by_rows)
-            case Convolution() | Depthwise():
-                direct = ConvolutionKernel if isinstance(primitive, Convolution) else DepthwiseKernel
-                emitter = winograd.WinogradKernel if winograd.suits(primitive) else direct
-                dot = self.recipes.dot_for(primitive, primitive.input.dtype)
-                with self.recipes.flushing_subnormals(kernel) if dot.sum.kind == "f" else contextlib.nullcontext():
-                    return emitter(kernel, primitive, dot).emit()
-        raise NotImplementedError(type(primitive))
 
     def _feed(self, consumer: Contraction, border: Border) -> Feed:
         view, window = consumer.input, consumer.window

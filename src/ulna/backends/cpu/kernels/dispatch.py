@@ -1,0 +1,51 @@
+"""Choosing the loop nest for a primitive."""
+
+from __future__ import annotations
+
+import contextlib
+
+from ulna.backends.cpu.kernels import winograd
+from ulna.backends.cpu.kernels.convolution import ConvolutionKernel
+from ulna.backends.cpu.kernels.depthwise import DepthwiseKernel
+from ulna.backends.cpu.kernels.elementwise import emit_map, emit_reduce
+from ulna.backends.cpu.kernels.kernel import Extent, Kernel
+from ulna.backends.cpu.kernels.matrix_product import emit_matrix_product
+from ulna.backends.cpu.recipes.portable import Recipes
+from ulna.lowering.matrix_product import MatrixProduct
+from ulna.lowering.primitives import Convolution, Depthwise, Map, Primitive, Reduce
+
+
+def emit_kernel(primitive: Primitive, recipes: Recipes, *, by_rows: bool) -> tuple[Kernel, Extent]:
+    """With `by_rows`, the kernel's rows must be the indices of the output's axis 1."""
+    kernel = Kernel(_narrowed(recipes, primitive))
+    extent = _emit(kernel, primitive, recipes, by_rows)
+    kernel.close()
+    return kernel, extent
+
+
+def _narrowed(recipes: Recipes, primitive: Primitive) -> Recipes:
+    """Vectors of half the width, for a layer whose channels would leave half of each one empty."""
+    if isinstance(primitive, Convolution):
+        filled = recipes.lanes
+    elif isinstance(primitive, Depthwise) and primitive.window.strides[1] > 1:  # Else pixels share a vector.
+        filled = recipes.dot_for(primitive, primitive.input.dtype).block(recipes.vector_bytes)
+    else:
+        return recipes
+    return recipes.halved() if 2 * len(primitive.weights) <= filled else recipes
+
+
+def _emit(kernel: Kernel, primitive: Primitive, recipes: Recipes, by_rows: bool) -> Extent:
+    match primitive:
+        case Map():
+            return emit_map(kernel, primitive, by_rows=by_rows)
+        case Reduce():
+            return emit_reduce(kernel, primitive, by_rows=by_rows)
+        case MatrixProduct():
+            return emit_matrix_product(kernel, primitive, by_rows=by_rows)
+        case Convolution() | Depthwise():
+            direct = ConvolutionKernel if isinstance(primitive, Convolution) else DepthwiseKernel
+            emitter = winograd.WinogradKernel if winograd.suits(primitive) else direct
+            dot = recipes.dot_for(primitive, primitive.input.dtype)
+            with recipes.flushing_subnormals(kernel) if dot.sum.kind == "f" else contextlib.nullcontext():
+                return emitter(kernel, primitive, dot).emit()
+    raise NotImplementedError(type(primitive))
