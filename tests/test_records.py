@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ulna import ModelError, Quantization, archive
-from ulna.graph import Element, Graph, Source, State, attributed_to, constant, placeholder
+from ulna.graph import Attribution, Element, Graph, Source, State, constant, placeholder
 from ulna.graph.dimensions import maximum, symbol
 from ulna.graph.evaluate import evaluate
 from ulna.graph.rewrite import apply, apply_many
@@ -52,8 +52,7 @@ def test_a_graph_with_symbols_subgraphs_and_state(restored):
     x, inner, before = placeholder(vector, "x"), placeholder(vector), placeholder(pair)
     flag = placeholder(Element("bool").of_shape(()), "flag")
     branches = Graph([inner], [apply(Clamp((0, 1)), inner)]), Graph([inner], [inner])
-    with attributed_to(Source("choice", "IF", 7)):
-        (y,) = apply_many(If(*branches), flag, x)
+    (y,) = Attribution(Source("choice", "IF", 7)).of(apply_many(If(*branches), flag, x))
     after = apply(Binary(Arithmetic.ADD), before, constant(np.float32([1, 2])))
     graph = restored(Graph([x, flag], [y, y, x], ["a", "b", "c"], [State(before, after, np.float32([5, 6]))]))
 

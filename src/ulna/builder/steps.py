@@ -9,7 +9,6 @@ import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
@@ -18,15 +17,30 @@ from numpy.typing import DTypeLike
 
 from ulna.archive import TYPE_NAMES
 from ulna.errors import Error, ModelError
-from ulna.graph import Dimension, Element, Quantization, Source, Symbolic, Value, attributed_to, require
+from ulna.graph import Attribution, Dimension, Element, Quantization, Source, Symbolic, Value, require
 from ulna.graph.dimensions import symbol
 from ulna.ops.layouts import normalized_axis
 from ulna.records import as_dtype
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-_line: ContextVar[tuple[str, int] | None] = ContextVar("line", default=None)
 _serial_numbers = itertools.count()
+
+
+class Handle:
+    """What users hold in place of a value."""
+
+    _value: Value
+
+
+def _caller() -> tuple[str, int, int]:
+    """The file and line that called into the builder, and the number of steps under way since."""
+    frame: Any = inspect.currentframe()
+    depth = 0
+    while frame.f_globals.get("__name__", "").startswith(__package__):
+        depth += frame.f_code.co_qualname == "step.<locals>.attributed"
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno, depth
 
 
 def step(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -35,20 +49,17 @@ def step(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
 
     @functools.wraps(function)
     def attributed(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-        if _line.get():
+        path, line, depth = _caller()
+        if depth > 1:
             return function(*arguments, **keywords)
-        frame: Any = inspect.currentframe()
-        while frame.f_globals.get("__name__", "").startswith(__package__):
-            frame = frame.f_back
-        path, line = frame.f_code.co_filename, frame.f_lineno
-        token = _line.set((path, line))
+        attribution = Attribution(Source(f"{os.path.basename(path)}:{line}", name, next(_serial_numbers)))
         try:
-            with attributed_to(Source(f"{os.path.basename(path)}:{line}", name, next(_serial_numbers))):
-                return function(*arguments, **keywords)
+            made = function(*arguments, **keywords)
         except (Error, TypeError, ValueError, OverflowError) as error:
             raise ModelError(f"{name}: {error}") from (None if isinstance(error, Error) else error)
-        finally:
-            _line.reset(token)
+        tensors = made if isinstance(made, list | tuple) else [made]
+        attribution.of([tensor._value for tensor in tensors if isinstance(tensor, Handle)])
+        return made
 
     return attributed
 
@@ -64,7 +75,7 @@ def named_step(
 
 def warn(message: str) -> None:
     """Warn about the line that is being built."""
-    warnings.warn_explicit(message, UserWarning, *(_line.get() or ("", 0)))
+    warnings.warn_explicit(message, UserWarning, *_caller()[:2])
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ulna.builder.steps import (
     Extent,
+    Handle,
     Size,
     axis_of,
     dimension,
@@ -141,7 +142,10 @@ def _search(name: str, largest: bool) -> Callable[..., Tensor]:
     return named_step(name, search)
 
 
-class Tensor:
+_rows = named_step("iter", lambda x: [Tensor(row) for row in layouts.unstack(x._value, 0)])
+
+
+class Tensor(Handle):
     """A tensor of a network that is being built. It has a type and a shape, and no values until the model runs."""
 
     __array_ufunc__ = None  # So that `array + tensor` comes here.
@@ -201,9 +205,8 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         raise ModelError("a tensor has no values until the model runs, so NumPy cannot take it")
 
-    @step
     def __iter__(self) -> Iterator[Tensor]:
-        return iter([Tensor(row) for row in layouts.unstack(self._value, 0)])
+        return iter(_rows(self))
 
     @step
     def __getitem__(self, key: Any) -> Tensor:

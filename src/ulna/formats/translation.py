@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.listing import Listing, filling
-from ulna.graph import Source, TensorType, Value, attributed_to, required
+from ulna.graph import Attribution, Source, TensorType, Value, required
 from ulna.graph.dimensions import UndecidableError, symbol
 from ulna.graph.rewrite import apply_many
 from ulna.graph.types import FLOAT32
@@ -146,21 +146,22 @@ class Translator(ABC, Generic[Key]):
             reason, ready = self.refusal(layer), late.isdisjoint(layer.inputs)
             inputs = [None if key is None or key in late else self.value(key) for key in layer.inputs]
             outputs: Sequence[Value | None] | None = None
-            with attributed_to(layer.source):
-                try:
-                    outputs = self.convert(layer, inputs) if ready and not reason else None
-                except UndecidableError as error:
-                    reason = str(error) if resumed and layer is layers[0] else None
-                except UnsupportedError as error:
-                    reason = str(error)
-                except ModelError as error:
-                    raise ModelError(f"{layer.source}: {error}") from error
-                if reason:
-                    types = [None if key is None else self.declared_type(key) for key in layer.outputs]
-                    outputs = apply_many(Opaque(reason, tuple(map(_or_unknown, types or [None]))), *inputs)
-                    if not (ready and types and all(types)):
-                        stranded.append(outputs[0])
-                        outputs = None
+            attribution = Attribution(layer.source)
+            try:
+                outputs = attribution.of(self.convert(layer, inputs)) if ready and not reason else None
+            except UndecidableError as error:
+                reason = str(error) if resumed and layer is layers[0] else None
+            except UnsupportedError as error:
+                reason = str(error)
+            except ModelError as error:
+                raise ModelError(f"{layer.source}: {error}") from error
+            if reason:
+                types = [None if key is None else self.declared_type(key) for key in layer.outputs]
+                outputs = apply_many(Opaque(reason, tuple(map(_or_unknown, types or [None]))), *inputs)
+                attribution.of(outputs)
+                if not (ready and types and all(types)):
+                    stranded.append(outputs[0])
+                    outputs = None
             if outputs is None:
                 waiting.append(layer)
                 late.update(key for key in layer.outputs if key is not None)
@@ -179,8 +180,7 @@ class Translator(ABC, Generic[Key]):
         sources = tuple(layer.source for layer in layers)
         reason = "it is translated when the model runs"
         deferred = Deferred(reason, types, self.format, *self.bookmark(layers, inputs, outputs))
-        with attributed_to(*sources):
-            values = apply_many(deferred, *map(self.value, inputs), *stranded)
+        values = Attribution(*sources).of(apply_many(deferred, *map(self.value, inputs), *stranded))
         self.values.update(zip(outputs, values, strict=True))
 
 

@@ -1,11 +1,12 @@
 """The typed graph that importers produce, passes rewrite and backends compile."""
 
 from ulna.graph.dimensions import Dimension, Shape, Symbolic
-from ulna.graph.nodes import Graph, Node, Source, State, Value, attributed_to, constant, placeholder
+from ulna.graph.nodes import Attribution, Graph, Node, Source, State, Value, constant, placeholder
 from ulna.graph.operator import Operator, Tensor, require, required
 from ulna.graph.types import Element, Quantization, TensorType
 
 __all__ = [
+    "Attribution",
     "Dimension",
     "Element",
     "Graph",
@@ -19,7 +20,6 @@ __all__ = [
     "Tensor",
     "TensorType",
     "Value",
-    "attributed_to",
     "constant",
     "placeholder",
     "require",

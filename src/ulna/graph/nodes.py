@@ -6,13 +6,11 @@ exists. All three are immutable once built: a pass makes a new graph.
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -94,29 +92,22 @@ def placeholder(type: TensorType, name: str = "") -> Value:
     return Value(type, name)
 
 
-_sources: ContextVar[tuple[Source, ...]] = ContextVar("sources", default=())
 _serial_numbers = itertools.count()
-
-
-@contextlib.contextmanager
-def attributed_to(*sources: Source) -> Iterator[None]:
-    """Nodes made in the block come from these layers of the user's model."""
-    token = _sources.set(tuple(dict.fromkeys(sources)))
-    try:
-        yield
-    finally:
-        _sources.reset(token)
 
 
 class Node:
     """An operator applied to values. Output types are inferred, unless the caller has them from a twin."""
 
     def __init__(
-        self, operator: Operator, inputs: Iterable[Value | None], types: Sequence[TensorType] | None = None
+        self,
+        operator: Operator,
+        inputs: Iterable[Value | None],
+        types: Sequence[TensorType] | None = None,
+        sources: Iterable[Source] = (),
     ) -> None:
         self.operator = operator
         self.inputs = tuple(inputs)
-        self.sources = _sources.get()
+        self.sources = tuple(sources)
         # A node is made after its inputs, so the order of creation is a valid order of execution.
         self.serial_number = next(_serial_numbers)
         if types is None:
@@ -156,6 +147,32 @@ class Node:
 
     def __repr__(self) -> str:
         return f"{list(self.outputs)} = {self.operator}{self.inputs}"
+
+
+_Results = TypeVar("_Results", bound=Value | Sequence[Value | None] | None)
+
+
+class Attribution:
+    """Says which layers of the user's model some nodes come from: `Attribution(*sources).of(apply(...))`.
+
+    It covers the nodes that are made after it, so it must be made first.
+    """
+
+    def __init__(self, *sources: Source) -> None:
+        self._sources = tuple(dict.fromkeys(sources))
+        self._start = next(_serial_numbers)
+
+    def of(self, results: _Results) -> _Results:
+        """Give the sources to the new nodes behind the results, in subgraphs too, that have none yet."""
+        values: Sequence[Value | None] = [results] if isinstance(results, Value) else results or ()
+        pending, seen = [value.producer for value in values if value], set()
+        while pending:
+            if (node := pending.pop()) and node.serial_number > self._start and node not in seen:
+                seen.add(node)
+                node.sources = node.sources or self._sources
+                pending += [value.producer for value in node.inputs if value]
+                pending += [inner for subgraph in node.subgraphs for inner in subgraph.nodes]
+        return results
 
 
 def _as_tuple(results: Any) -> tuple[Any, ...]:
@@ -244,8 +261,8 @@ class Graph(Record):
             if value.data is not None and (value.data.dtype, value.data.shape) != (value.dtype, value.shape):
                 raise ModelError(f"a stored constant is not the {value.type} that it claims to be")
         for operator, inputs, sources in fields["nodes"]:
-            with attributed_to(*sources):
-                values += Node(operator, [None if index is None else values[index] for index in inputs]).outputs
+            operands = [None if index is None else values[index] for index in inputs]
+            values += Node(operator, operands, sources=sources).outputs
         for value, (name, index) in zip(values, fields["names"], strict=True):
             value.name, value.index = name, index
         return cls(

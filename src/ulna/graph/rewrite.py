@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from ulna.errors import ModelError
 from ulna.graph.dimensions import Dimension, Symbolic, substitute
-from ulna.graph.nodes import Graph, Node, State, Value, attributed_to
+from ulna.graph.nodes import Attribution, Graph, Node, State, Value
 from ulna.graph.operator import Operator
 from ulna.records import transform
 
@@ -55,12 +55,11 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
     copies: dict[Value | None, Value] = {}
     uses = Counter(graph.uses)
     for node in graph.nodes:
-        with attributed_to(*node.sources):
-            inputs = [copies.get(value, value) for value in node.inputs]
-            twin = Node(node.operator, inputs, [value.type for value in node.outputs])
-            for old, new in zip(node.outputs, twin.outputs, strict=True):
-                uses[new] = graph.uses[old]
-            replacement = rule(twin, uses) or twin.outputs
+        inputs = [copies.get(value, value) for value in node.inputs]
+        twin = Node(node.operator, inputs, [value.type for value in node.outputs], node.sources)
+        for old, new in zip(node.outputs, twin.outputs, strict=True):
+            uses[new] = graph.uses[old]
+        replacement = Attribution(*node.sources).of(rule(twin, uses)) or twin.outputs
         outputs = [replacement] if isinstance(replacement, Value) else replacement
         for old, new, twin_output in zip(node.outputs, outputs, twin.outputs, strict=True):
             assert new.type == old.type, f"a rewrite of {node} turned {old.type!r} into {new.type!r}"
@@ -100,11 +99,11 @@ def copy_nodes(
 ) -> None:
     """Repeat nodes on the values that `copies` maps their inputs to, and add their outputs to it."""
     for node in nodes:
-        with attributed_to(*node.sources):
-            try:
-                twin = Node(change(node.operator), [copies.get(value, value) for value in node.inputs])
-            except ModelError as error:
-                raise ModelError(f"{node}: {error}") from error
+        try:
+            inputs = [copies.get(value, value) for value in node.inputs]
+            twin = Node(change(node.operator), inputs, sources=node.sources)
+        except ModelError as error:
+            raise ModelError(f"{node}: {error}") from error
         for old, new in zip(node.outputs, twin.outputs, strict=True):
             new.name, new.index = old.name, old.index
             copies[old] = new

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ulna.graph import Graph, Node, Value, attributed_to
+from ulna.graph import Attribution, Graph, Node, Value
 from ulna.graph.rewrite import apply, rewrite
 from ulna.ops.elementwise import UNBOUNDED, Clamp
 from ulna.ops.linear import Linear
@@ -21,5 +21,6 @@ def _fold(node: Node, uses: Uses) -> Value | None:
     (x,) = node.operands
     if not (x.producer and isinstance(layer := x.operator, Linear) and layer.bounds == UNBOUNDED and uses[x] == 1):
         return None
-    with attributed_to(*x.producer.sources, *node.sources):
-        return apply(replace(layer, bounds=node.operator.bounds), *x.producer.inputs)
+    return Attribution(*x.producer.sources, *node.sources).of(
+        apply(replace(layer, bounds=node.operator.bounds), *x.producer.inputs)
+    )

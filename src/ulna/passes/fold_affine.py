@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulna.graph import Graph, Node, Value, attributed_to, constant
+from ulna.graph import Attribution, Graph, Node, Value, constant
 from ulna.graph.rewrite import apply
 from ulna.ops.elementwise import UNBOUNDED, Arithmetic, Binary
 from ulna.ops.linear import Convolution, Dense, Linear, MatMul, TransposedConvolution
@@ -27,13 +27,13 @@ def _fold(node: Node, uses: Uses) -> Value | None:
     if not run.length:
         return None
     if (producer := run.x.producer) and is_private(run.x, uses) and (terms := _terms_after(producer, run)):
-        with attributed_to(*sources_between(producer.operands, node.output)):
-            return apply(producer.operator, producer.inputs[0], *terms)
+        return Attribution(*sources_between(producer.operands, node.output)).of(
+            apply(producer.operator, producer.inputs[0], *terms)
+        )
     # Attention divides its scores, and a product is cheaper.
     divides_products = isinstance(run.x.operator, MatMul) and operands(node.output, Arithmetic.DIVIDE)
     if len(run.steps()) < run.length or (divides_products and run.is_moderate):
-        with attributed_to(*sources_between([run.x], node.output)):
-            return run.applied()
+        return Attribution(*sources_between([run.x], node.output)).of(run.applied())
     return None
 
 
@@ -71,8 +71,9 @@ def _into_reader(node: Node, uses: Uses) -> Value | None:
         for term in (run.scale.astype(np.float32), run.offset)
     )
     bias = bias + (grouped * offset).sum((2, 3)).ravel()
-    with attributed_to(*sources_between([run.x], node.output)):
-        return apply(layer, run.x, _float32((grouped * scale).reshape(weights.shape)), _float32(bias))
+    return Attribution(*sources_between([run.x], node.output)).of(
+        apply(layer, run.x, _float32((grouped * scale).reshape(weights.shape)), _float32(bias))
+    )
 
 
 def _constants(node: Node) -> tuple[Array, Array] | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ulna.graph import Graph, Node, Value, attributed_to
+from ulna.graph import Attribution, Graph, Node, Value
 from ulna.graph.rewrite import apply, rewrite
 from ulna.ops.linear import Convolution
 from ulna.ops.movement import Pad
@@ -28,5 +28,6 @@ def _fold(node: Node, _: Uses) -> Value | None:
         return None
     pairs = zip(space, convolution.window.padding, strict=True)
     window = replace(convolution.window, padding=tuple((a + c, b + d) for (a, b), (c, d) in pairs))
-    with attributed_to(*producer.sources, *node.sources):
-        return apply(replace(convolution, window=window), producer.inputs[0], *node.inputs[1:])
+    return Attribution(*producer.sources, *node.sources).of(
+        apply(replace(convolution, window=window), producer.inputs[0], *node.inputs[1:])
+    )

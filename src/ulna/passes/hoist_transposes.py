@@ -5,7 +5,7 @@ This is for a channels-first input: `sink_transposes` has nothing to bring down 
 
 from __future__ import annotations
 
-from ulna.graph import Graph, Node, Value, attributed_to
+from ulna.graph import Attribution, Graph, Node, Value
 from ulna.graph.rewrite import apply, rewrite
 from ulna.ops.linear import Linear
 from ulna.ops.movement import Pad, Transpose
@@ -38,6 +38,7 @@ def _hoist(node: Node, uses: Uses) -> Value | None:
         operator = step.operator
         if isinstance(operator, Pad):
             operator = Pad(tuple(operator.padding[axis] for axis in order), operator.value, operator.mode)
-        with attributed_to(*step.sources):
-            x = apply(operator, *(x if value is operand else transposed(value, order) for value in step.operands))
+        x = Attribution(*step.sources).of(
+            apply(operator, *(x if value is operand else transposed(value, order) for value in step.operands))
+        )
     return apply(node.operator, x, *node.inputs[1:])

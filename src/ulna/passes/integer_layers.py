@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulna.graph import Element, Graph, Node, Operator, Value, attributed_to, constant
+from ulna.graph import Attribution, Element, Graph, Node, Operator, Value, constant
 from ulna.graph.rewrite import apply, folded, rewrite
 from ulna.graph.types import FLOAT32, code_range
 from ulna.ops.cast import Cast
@@ -89,9 +89,9 @@ def _quantized(value: Value, element: Element, uses: Uses, depth: int) -> Value:
     if (codes := _codes(value)) and codes.element == element:
         return codes
     if value.producer and depth and is_private(value, uses):
-        with attributed_to(*value.producer.sources):
-            if result := _on_codes(value.producer, element, uses, depth - 1):
-                return result
+        attribution = Attribution(*value.producer.sources)
+        if result := _on_codes(value.producer, element, uses, depth - 1):
+            return attribution.of(result)
     return apply(Convert(element, ties_to_even=True), value)
 
 
@@ -112,9 +112,9 @@ def _on_codes(node: Node, element: Element, uses: Uses, depth: int) -> Value | N
             for sums, bias in either_way(node.output, Arithmetic.ADD):
                 layer = sums.producer
                 if layer and len(layer.operands) == 2 and is_private(sums, uses) and sums.shape == node.output.shape:
-                    with attributed_to(*layer.sources, *node.sources):
-                        if result := _requantizing_layer(layer, element, bias):
-                            return result
+                    attribution = Attribution(*layer.sources, *node.sources)
+                    if result := _requantizing_layer(layer, element, bias):
+                        return attribution.of(result)
         case Reshape() | Transpose() | Pool() if _selects(operator):
             return apply(operator, _quantized(node.operands[0], element, uses, depth))
     return None

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from ulna.graph import Graph, Node, Value, attributed_to
+from ulna.graph import Attribution, Graph, Node, Value
 from ulna.graph.rewrite import apply, rewrite
 from ulna.ops.elementwise import Arithmetic, Binary, Bounds, Clamp
 from ulna.passes.matching import Uses, contains, either_way, is_private, scalar, sources_between
@@ -24,8 +24,7 @@ def _merge(node: Node, uses: Uses) -> Value | None:
         x, (low, high) = x.producer.operands[0], np.clip(inner.bounds, low, high).tolist()
     elif isinstance(node.operator, Clamp):
         return None
-    with attributed_to(*sources_between([x], node.output)):
-        return apply(Clamp((low, high)), x)
+    return Attribution(*sources_between([x], node.output)).of(apply(Clamp((low, high)), x))
 
 
 def _as_clamp(node: Node) -> tuple[Value, Bounds] | None:

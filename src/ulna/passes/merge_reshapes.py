@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ulna.graph import Graph, Node, Value, attributed_to
+from ulna.graph import Attribution, Graph, Node, Value
 from ulna.graph.rewrite import apply, rewrite
 from ulna.ops.movement import Reshape, Transpose
 from ulna.passes.matching import Uses, can_merge_further, contains, has_one_scale
@@ -18,8 +18,7 @@ def _merge(node: Node, _: Uses) -> Value | None:
     (x,), shape, sources = node.operands, node.output.shape, node.sources
     if x.shape != shape and x.producer and isinstance(x.operator, Reshape) and can_merge_further(x):
         sources, x = (*x.producer.sources, *sources), x.producer.operands[0]
-    with attributed_to(*sources):
-        return x if x.shape == shape else apply(Reshape(shape), x)
+    return Attribution(*sources).of(x if x.shape == shape else apply(Reshape(shape), x))
 
 
 def _is_reshape(node: Node) -> bool:

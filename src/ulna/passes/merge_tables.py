@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulna.errors import InputError
-from ulna.graph import Graph, Node, Value, attributed_to
+from ulna.graph import Attribution, Graph, Node, Value
 from ulna.graph.rewrite import apply, rewrite
 from ulna.ops.cast import Cast
 from ulna.ops.elementwise import Binary, Clamp, Convert
@@ -43,8 +43,9 @@ def _merge(node: Node, uses: Uses) -> Value | None:
     if not table or len(table.nodes) < 2:
         return None
     entries = Value(node.output.element.of_shape([256]), data=table.entries)
-    with attributed_to(*(source for merged in table.nodes for source in merged.sources)):
-        return apply(LookUp(), table.argument, entries)
+    return Attribution(*(source for merged in table.nodes for source in merged.sources)).of(
+        apply(LookUp(), table.argument, entries)
+    )
 
 
 def _is_byte(value: Value) -> bool:

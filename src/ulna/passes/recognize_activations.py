@@ -13,7 +13,7 @@ from functools import reduce
 import numpy as np
 from numpy.polynomial import polynomial
 
-from ulna.graph import Graph, Node, Value, attributed_to
+from ulna.graph import Attribution, Graph, Node, Value
 from ulna.graph.rewrite import apply
 from ulna.ops.elementwise import Arithmetic, Binary, Clamp
 from ulna.ops.unary import Function, Unary
@@ -40,9 +40,10 @@ def _recognize(node: Node, uses: Uses) -> Value | None:
         for x, weight in _multiples(factor):
             if found := _activation(x, gate.x.producer, (gate.offset / gate.scale).item()):
                 activation, multiple = found
-                with attributed_to(*sources_between([x], node.output)):
-                    scale = gate.scale.reshape(()) * weight * multiple
-                    return replace(gate, x=apply(activation, x), scale=scale, offset=np.zeros(())).applied()
+                scale = gate.scale.reshape(()) * weight * multiple
+                return Attribution(*sources_between([x], node.output)).of(
+                    replace(gate, x=apply(activation, x), scale=scale, offset=np.zeros(())).applied()
+                )
     return None
 
 

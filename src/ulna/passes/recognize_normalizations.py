@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ulna.graph import Graph, Node, Value, attributed_to
+from ulna.graph import Attribution, Graph, Node, Value
 from ulna.graph.rewrite import apply
 from ulna.ops.elementwise import Arithmetic, Binary
 from ulna.ops.normalization import Normalize
@@ -36,8 +36,7 @@ def _recognize(node: Node, _: Uses) -> Value | None:
             continue
         x, layer = deviation
         if (_centered(numerator, Arithmetic.SUBTRACT, layer.axes) if layer.centers else numerator) is x:
-            with attributed_to(*sources_between([x], value)):
-                return apply(layer, x)
+            return Attribution(*sources_between([x], value)).of(apply(layer, x))
     return _distributed(value)
 
 
@@ -54,10 +53,10 @@ def _distributed(value: Value) -> Value | None:
                     continue
                 layer = deviation.normalization
                 if deviation.x is x and layer.centers and (x, layer.axes) in means:
-                    with attributed_to(*sources_between(filter(None, (x, scale, bias)), value)):
-                        result = apply(layer, x)
-                        result = apply(Binary(Arithmetic.MULTIPLY), result, scale) if scale else result
-                        return apply(Binary(Arithmetic.ADD), result, bias)
+                    attribution = Attribution(*sources_between(filter(None, (x, scale, bias)), value))
+                    result = apply(layer, x)
+                    result = apply(Binary(Arithmetic.MULTIPLY), result, scale) if scale else result
+                    return attribution.of(apply(Binary(Arithmetic.ADD), result, bias))
     return None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ulna.graph import Graph, Node, Value, attributed_to
+from ulna.graph import Attribution, Graph, Node, Value
 from ulna.graph.rewrite import apply, rewrite
 from ulna.ops.elementwise import Binary, Clamp
 from ulna.ops.linear import Linear
@@ -28,8 +28,7 @@ def _sink(node: Node, uses: Uses) -> Value | None:
     if not all(inputs):
         return None
     result = apply(node.operator, *inputs)
-    with attributed_to(*x.producer.sources):
-        return apply(x.operator, result)
+    return Attribution(*x.producer.sources).of(apply(x.operator, result))
 
 
 def _for_channels(term: Value, reshaped: Value, origin: Value) -> Value | None:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from operator import mul
 from typing import TypeAlias, TypeVar
 
-from ulna.graph import Graph, Node, Operator, Shape, Value, attributed_to
+from ulna.graph import Attribution, Graph, Node, Operator, Shape, Value
 from ulna.graph.rewrite import apply, rewrite
 from ulna.ops.cast import Cast
 from ulna.ops.elementwise import Binary, Clamp, Convert
@@ -50,8 +50,7 @@ def _sink(node: Node, _: Uses) -> Value | None:
         result = apply(operator, *(x and transposed(x, _inverse(order)) for x in node.inputs))
     else:
         return None
-    with attributed_to(*leader.sources):
-        return transposed(result, order)
+    return Attribution(*leader.sources).of(transposed(result, order))
 
 
 def _leading_transpose(node: Node) -> tuple[Node, Order] | None:

@@ -15,7 +15,7 @@ from support.cases.linear import convolution
 from support.command_line import ulna_command
 from support.tflite_files import Layer, Tensor, litert, write
 from ulna.backends.cpu import targets
-from ulna.graph import Element, Graph, Quantization, Source, State, attributed_to, constant, placeholder
+from ulna.graph import Attribution, Element, Graph, Quantization, Source, State, constant, placeholder
 from ulna.graph.dimensions import symbol
 from ulna.graph.rewrite import apply, apply_many
 from ulna.lowering.memory import aligned_bytes
@@ -37,8 +37,7 @@ def given(dtype, shape, name="x", quantization=None):
 def running_total():
     """Adds an entry of a table to a total that starts at 100."""
     index, before = given("int32", (1,), "index"), given("int32", (1,), "total")
-    with attributed_to(Source("pick", "GATHER")):
-        entry = apply(Gather(), constant(np.array([1, 20, 300], np.int32)), index)
+    entry = Attribution(Source("pick", "GATHER")).of(apply(Gather(), constant(np.array([1, 20, 300], np.int32)), index))
     after = apply(Binary(Arithmetic.ADD), before, entry)
     return Graph([index], [after], ["total"], [State(before, after, np.array([100], np.int32))])
 
@@ -197,10 +196,10 @@ def test_sizes_that_vary_need_a_shape(tmp_path):
 
 def test_every_layer_in_the_way_is_listed(tmp_path):
     x, flag, inner = given("float32", (4,)), given("bool", (), "flag"), given("bool", ())
-    with attributed_to(Source("spin", "WHILE")):
-        (looped,) = apply_many(While(Graph([inner], [inner]), Graph([inner], [inner])), flag)
-    with attributed_to(Source("find", "WHERE")):
-        found = nonzero(x)
+    (looped,) = Attribution(Source("spin", "WHILE")).of(
+        apply_many(While(Graph([inner], [inner]), Graph([inner], [inner])), flag)
+    )
+    found = Attribution(Source("find", "WHERE")).of(nonzero(x))
     with pytest.raises(ulna.UnsupportedError, match=r"(?s)2 layer.*WHILE 'spin' \(.*WHERE 'find' \("):
         ulna.export(Graph([x, flag], [looped, found], ["a", "b"]), tmp_path)
 

@@ -16,7 +16,7 @@ from ulna.errors import Error, ModelError, UnsupportedError
 from ulna.formats.onnx import file, sizes
 from ulna.formats.onnx.rows import ROWS, Call
 from ulna.formats.translation import Layer, Translator
-from ulna.graph import Dimension, Graph, Source, TensorType, Value, attributed_to, constant, require
+from ulna.graph import Attribution, Dimension, Graph, Source, TensorType, Value, constant, require
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 """The rows know what each operator means in these versions of the standard."""
@@ -104,8 +104,8 @@ class Scope(Translator[str]):
             try:
                 if reason := inner.refusal(layer):
                     raise UnsupportedError(reason)
-                with attributed_to(layer.source) if is_body else contextlib.nullcontext():
-                    outputs = inner.convert(layer, [inner.value(key) if key else None for key in layer.inputs])
+                inputs = [inner.value(key) if key else None for key in layer.inputs]
+                outputs = Attribution(*[layer.source] * is_body).of(inner.convert(layer, inputs))
             except Error as error:
                 raise type(error)(f"in {layer.source}: {error}") from error
             inner.values.update(
