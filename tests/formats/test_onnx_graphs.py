@@ -162,6 +162,20 @@ def test_the_cache_follows_external_data(tmp_path):
         ulna.load(path, backends=["reference"])
 
 
+def test_a_model_and_its_data_may_be_links_into_one_folder(tmp_path):
+    save_with_external_weights(tmp_path / "blobs/model", noise(3))
+    (tmp_path / "blobs/weights.bin").rename(tmp_path / "blobs/data")
+    (tmp_path / "snapshot").mkdir()
+    (path := tmp_path / "snapshot/model.onnx").symlink_to("../blobs/model")
+    (link := tmp_path / "snapshot/weights.bin").symlink_to("../blobs/data")
+    np.testing.assert_array_equal(ulna.load(path, backends=["reference"]).run(np.zeros(3, np.float32))["y"], noise(3))
+    (tmp_path / "blobs/data").rename(tmp_path / "data")
+    link.unlink()
+    link.symlink_to("../data")
+    with pytest.raises(ulna.ModelError, match="outside the model's folder"):
+        ulna.load(path, backends=["reference"])
+
+
 @pytest.mark.parametrize("location", ["../outside.bin", "{}/outside.bin", "link.bin"])
 def test_external_data_stays_in_the_folder(tmp_path, location):
     (tmp_path / "model").mkdir()

@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 
 import ulna
+from ulna.formats.external import ExternalFiles
 
 BACKENDS = [["reference"], ["cpu", "reference"]]
 
@@ -57,7 +58,7 @@ def assert_matches(model, *feeds, backends=("reference",), steps=0):
 
 def imported(model, **shapes):
     return ulna.formats.importer("onnx").read(
-        memoryview(model.SerializeToString()), shapes=shapes, signature=None, folder=None
+        memoryview(model.SerializeToString()), shapes=shapes, signature=None, external=ExternalFiles(None)
     )
 
 

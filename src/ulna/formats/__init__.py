@@ -12,8 +12,7 @@ from ulna.errors import ModelError
 from ulna.graph import Graph, Value
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
+    from ulna.formats.external import ExternalFiles
     from ulna.ops.control import Deferred
 
 Shapes = Mapping[str, Sequence[int]]
@@ -22,8 +21,8 @@ Shapes = Mapping[str, Sequence[int]]
 class Importer(Protocol):
     """What the package of each format offers."""
 
-    def read(self, data: memoryview, *, shapes: Shapes, signature: str | None, folder: Path | None) -> Graph:
-        """The model in data. `shapes` overrides inputs' shapes; `folder` holds the file, if it is one."""
+    def read(self, data: memoryview, *, shapes: Shapes, signature: str | None, external: ExternalFiles) -> Graph:
+        """The model in data. `shapes` overrides inputs' shapes; `external` gives the files that it names."""
 
     def resume(self, deferred: Deferred, inputs: Sequence[Value]) -> list[Value]:
         """The outputs of layers that this importer put off, now that their inputs are known."""

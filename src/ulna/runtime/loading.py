@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +18,8 @@ from ulna import backends as backend_registry
 from ulna import cache, formats, limits, system
 from ulna.backends import TUNING_LEVELS, Backend, Options
 from ulna.errors import Error, InputError, ModelError
-from ulna.formats import Shapes, external
+from ulna.formats import Shapes
+from ulna.formats.external import ExternalFiles
 from ulna.graph import Graph, Symbolic
 from ulna.graph.rewrite import specialize
 from ulna.runtime import stages  # noqa: F401  The cache's entries hold its records.
@@ -97,9 +99,11 @@ def _compile_file(
     key = cache.key(data, repr((settings, shapes, signature, extra_outputs, limits.in_force())))
     is_cached = all(fingerprint is not None for _, _, fingerprint in settings)
     compiled, other_files = (is_cached and cache.fetch(key)) or (None, {})
-    if not (compiled and external.unchanged(path and path.parent, other_files)):
-        with external.recording() as other_files:
-            compiled = compile_model(import_graph(data, path, shapes, signature, extra_outputs), backends)
+    external = ExternalFiles(path, mapped=True)
+    if not (compiled and _digests(external, other_files) == other_files):
+        external = ExternalFiles(path)
+        compiled = compile_model(import_graph(data, path, shapes, signature, extra_outputs, external), backends)
+        other_files = _digests(external, external.paths)
         compiled = replace(compiled, reads_other_files=bool(other_files))
         open_axes = {name: axes for name, axes in formats.open_axes(data, signature).items() if name not in shapes}
         if any(open_axes.values()):
@@ -108,6 +112,10 @@ def _compile_file(
         if is_cached:
             cache.store(key, (compiled, other_files))
     return compiled
+
+
+def _digests(external: ExternalFiles, locations: Iterable[str]) -> dict[str, str]:
+    return {location: hashlib.sha256(external.read(location)).hexdigest() for location in locations}
 
 
 def backends_for(keywords: Mapping[str, Any]) -> list[Backend]:
@@ -137,15 +145,22 @@ def read_source(source: Any) -> tuple[memoryview, Path | None]:
 
 
 def import_graph(
-    data: memoryview, path: Path | None, shapes: Shapes, signature: str | None, extra_outputs: Sequence[str] = ()
+    data: memoryview,
+    path: Path | None,
+    shapes: Shapes,
+    signature: str | None,
+    extra_outputs: Sequence[str] = (),
+    external: ExternalFiles | None = None,
 ) -> Graph:
-    read = functools.partial(read_graph, data, path, shapes, signature)
+    read = functools.partial(read_graph, data, path, shapes, signature, external)
     return fix_shapes(with_extra_outputs(read, extra_outputs), shapes)
 
 
 @working_to("read")
-def read_graph(data: memoryview, path: Path | None, shapes: Shapes, signature: str | None) -> Graph:
-    """The graph as its importer leaves it."""
+def read_graph(
+    data: memoryview, path: Path | None, shapes: Shapes, signature: str | None, external: ExternalFiles | None = None
+) -> Graph:
+    """The graph as its importer leaves it. Pass `external` to learn which other files were read."""
     if not isinstance(signature, str | None):
         raise Error(f"signature must be a name, not {signature!r}")
     # The graph's constants share memory with what it was read from. A copy keeps them whole if the file
@@ -153,7 +168,7 @@ def read_graph(data: memoryview, path: Path | None, shapes: Shapes, signature: s
     if not isinstance(data.obj, bytes) and not (path and not path.stat().st_mode & 0o222):
         data = memoryview(bytes(data))
     importer = formats.importer(formats.identify(data))
-    return importer.read(data, shapes=shapes, signature=signature, folder=path and path.parent)
+    return importer.read(data, shapes=shapes, signature=signature, external=external or ExternalFiles(path))
 
 
 @working_to("read")

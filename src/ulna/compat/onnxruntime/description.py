@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ulna.compat.engine import remembered
 from ulna.errors import ModelError
 from ulna.formats import identify
+from ulna.formats.external import ExternalFiles
 
 if TYPE_CHECKING:
     from onnx import ValueInfoProto
@@ -35,8 +36,8 @@ class ModelMetadata:
 
 
 class Description:
-    def __init__(self, data: memoryview, folder: Path | None) -> None:
-        inputs, outputs, overridable, metadata = remembered(data, "ONNX description", lambda: _describe(data, folder))
+    def __init__(self, data: memoryview, path: Path | None) -> None:
+        inputs, outputs, overridable, metadata = remembered(data, "ONNX description", lambda: _describe(data, path))
         self.inputs, self.outputs, self.overridable = (
             [NodeArg(name, type, list(shape or ())) for name, type, shape in listed]
             for listed in (inputs, outputs, overridable)
@@ -49,23 +50,23 @@ def type_name(dtype_name: str) -> str:
     return f"tensor({ {'float32': 'float', 'float64': 'double'}.get(dtype_name, dtype_name) })"
 
 
-def self_contained(data: memoryview, folder: Path | None, *, anonymous_axes: bool = False) -> bytes:
+def self_contained(data: memoryview, path: Path | None, *, anonymous_axes: bool = False) -> bytes:
     """The model with its external data inside it; and if asked, with no names on its inputs' axes."""
     from ulna.formats.onnx.file import parse
 
-    model = parse(data, folder)
+    model = parse(data, ExternalFiles(path))
     for info in model.graph.input if anonymous_axes else ():
         for extent in info.type.tensor_type.shape.dim:
             extent.ClearField("dim_param")
     return model.SerializeToString()
 
 
-def _describe(data: memoryview, folder: Path | None) -> tuple[Any, ...]:
+def _describe(data: memoryview, path: Path | None) -> tuple[Any, ...]:
     from ulna.formats.onnx.file import parse, stored_tensors
 
     if (format := identify(data)) != "onnx":
         raise ModelError(f"this is not an ONNX model; its format is {format}")
-    model = parse(data, folder)
+    model = parse(data, ExternalFiles(path))
     graph, stored = model.graph, stored_tensors(model.graph)
     texts = (model.producer_name, graph.name, graph.doc_string, model.domain, model.doc_string)
     version = model.model_version if model.HasField("model_version") else _UNVERSIONED

@@ -48,9 +48,9 @@ class InferenceSession:
         self._started, self._events = time.time_ns(), [] if options.enable_profiling else None  # type: ignore[var-annotated]
         with raising(NoSuchFile):
             data, path = read_source(path_or_bytes)
-        self._source, self._folder = path.absolute() if path else bytes(data), path and path.absolute().parent
+        self._source, self._file = path.absolute() if path else bytes(data), path and path.absolute()
         with raising(InvalidProtobuf):
-            self._description = Description(data, self._folder)
+            self._description = Description(data, self._file)
         self._inputs = [self._with_sizes(argument) for argument in self._description.inputs]
         self._outputs = [self._with_sizes(argument) for argument in self._description.outputs]
         self._output_names = [argument.name for argument in self._outputs]
@@ -67,7 +67,7 @@ class InferenceSession:
     def _load(self, shapes: tuple[tuple[str, tuple[int, ...]], ...], anonymous_axes: bool) -> Model:
         if not anonymous_axes:
             return self._settings.load(self._source, dict(shapes))
-        loosened = self_contained(read_source(self._source)[0], self._folder, anonymous_axes=True)
+        loosened = self_contained(read_source(self._source)[0], self._file, anonymous_axes=True)
         return self._settings.load(loosened, dict(shapes))
 
     def _with_sizes(self, argument: NodeArg) -> NodeArg:
@@ -93,7 +93,7 @@ class InferenceSession:
             raise Fail(f"{path}: Ulna cannot write ONNX Runtime's own format")
         try:
             with archive.replacing(path) as file:
-                file.write(self_contained(data, self._folder))
+                file.write(self_contained(data, self._file))
         except OSError as error:
             raise Fail(f"cannot write {path}: {error.strerror}") from error
 

@@ -9,6 +9,7 @@ from onnx import ValueInfoProto
 
 from ulna.errors import InputError, UnsupportedError
 from ulna.formats import Shapes
+from ulna.formats.external import ExternalFiles
 from ulna.formats.onnx import file
 from ulna.formats.onnx.calls import check_calls
 from ulna.formats.onnx.scope import Library, Scope
@@ -17,10 +18,10 @@ from ulna.graph.dimensions import substitute
 from ulna.ops.control import Deferred
 
 
-def read(data: memoryview, *, shapes: Shapes, signature: str | None, folder: Path | None) -> Graph:
+def read(data: memoryview, *, shapes: Shapes, signature: str | None, external: ExternalFiles) -> Graph:
     if signature is not None:
         raise InputError(f"there is no signature {signature!r}: an ONNX model has none")
-    model = file.parse(data, folder)
+    model = file.parse(data, external)
     check_calls(model)
     stored = file.stored_tensors(model.graph)
     types = {info.name: _input_type(info, shapes) for info in model.graph.input if info.name not in stored}
@@ -42,7 +43,7 @@ def read(data: memoryview, *, shapes: Shapes, signature: str | None, folder: Pat
 
 
 def resume(deferred: Deferred, inputs: Sequence[Value]) -> list[Value]:
-    model = file.parse(memoryview(deferred.excerpt))
+    model = file.parse(memoryview(deferred.excerpt), ExternalFiles(None))
     values = dict(zip((info.name for info in model.graph.input), inputs, strict=False))
     return Scope(Library.of(model), model.graph, values, positions=deferred.bookmark).outputs(resumed=True)
 

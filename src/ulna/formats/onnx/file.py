@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,7 +11,7 @@ from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorPro
 
 from ulna import limits
 from ulna.errors import ModelError, UnsupportedError
-from ulna.formats import external
+from ulna.formats.external import ExternalFiles
 from ulna.graph import Dimension, Element, TensorType, require
 from ulna.graph.dimensions import symbol
 from ulna.graph.types import DType
@@ -26,7 +24,7 @@ _DTYPES = {"FLOAT": "float32", "DOUBLE": "float64"} | {
 _TYPE_NAMES = {code: name for name, code in TensorProto.DataType.items()}
 
 
-def parse(data: memoryview, folder: Path | None = None) -> ModelProto:
+def parse(data: memoryview, external: ExternalFiles) -> ModelProto:
     """The model, with its external data read in."""
     try:
         model = ModelProto.FromString(bytes(data))
@@ -36,14 +34,13 @@ def parse(data: memoryview, folder: Path | None = None) -> ModelProto:
         model.HasField("graph") and model.opset_import,
         "the ONNX file is damaged or cut short: it lacks a graph or an opset",
     )
-    read = functools.cache(lambda location: external.read(folder, location))
     bodies = [node for function in model.functions for node in function.node]
     for tensor in (*_graph_tensors(model.graph), *_node_tensors(bodies)):
         if tensor.data_location == TensorProto.EXTERNAL:
             entries = {entry.key: entry.value for entry in tensor.external_data}
             location = entries.get("location", "")
             require(isinstance(location, str), "the name of an external file is not text")
-            tensor.raw_data = _span(read(location), entries, tensor)
+            tensor.raw_data = _span(external.read(location), entries, tensor)
             tensor.data_location = TensorProto.DEFAULT
     return model
 

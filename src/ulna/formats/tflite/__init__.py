@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ulna.errors import InputError, ModelError, UnsupportedError
 from ulna.formats import Shapes
+from ulna.formats.external import ExternalFiles
 from ulna.formats.tflite.file import File, Signature, StoredTensor
 from ulna.formats.tflite.flow import Flow
 from ulna.formats.tflite.state import with_state
@@ -16,7 +17,7 @@ from ulna.graph.types import FLOAT32
 from ulna.ops.control import Deferred
 
 
-def read(data: memoryview, *, shapes: Shapes, signature: str | None, folder: Path | None) -> Graph:
+def read(data: memoryview, *, shapes: Shapes, signature: str | None, external: ExternalFiles) -> Graph:
     """Without a signature, the model is the first subgraph, and its inputs and outputs have their tensors' names."""
     file = File(data)
     return read_entry(file, entry_point(file, signature), shapes)

@@ -14,6 +14,7 @@ from typing import Any
 from ulna import archive, formats
 from ulna.errors import Error, ModelError, UnsupportedError
 from ulna.formats import Shapes
+from ulna.formats.external import ExternalFiles
 from ulna.formats.ulna.schema import Original, restore
 from ulna.graph import Graph, Node, Value
 from ulna.ops.control import Deferred, Opaque
@@ -38,7 +39,7 @@ def write(path: Path, graph: Graph, original: Original | None = None) -> None:
     archive.write(path, document, arrays, durable=True)
 
 
-def read(data: memoryview, *, shapes: Shapes, signature: str | None, folder: Path | None) -> Graph:
+def read(data: memoryview, *, shapes: Shapes, signature: str | None, external: ExternalFiles) -> Graph:
     if signature is not None:
         raise Error("a .ulna file has no signatures: choose one when you convert the model")
     return _open(*archive.read(data), shapes)
@@ -63,7 +64,7 @@ def _open(document: Any, arrays: Sequence[Array], shapes: Shapes) -> Graph:
     if format == "ulna":
         raise ModelError("the .ulna file is damaged: it holds another one")
     shapes = {**dict(model.shapes), **shapes}
-    return formats.importer(format).read(data, shapes=shapes, signature=model.signature, folder=None)
+    return formats.importer(format).read(data, shapes=shapes, signature=model.signature, external=ExternalFiles(None))
 
 
 def _contents(document: Any, arrays: Sequence[Array]) -> Graph | Original:
