@@ -8,6 +8,9 @@ from ulna.lowering.expression import load
 from ulna.lowering.primitives import Primitive, Reduce
 from ulna.lowering.views import View
 
+BLOCK_DEPTH = 2048
+"""A deeper product is summed in blocks of this depth, since a long float32 sum loses its digits."""
+
 
 @dataclass(frozen=True, eq=False)
 class MatrixProduct(Primitive):

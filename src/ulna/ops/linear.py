@@ -18,6 +18,9 @@ from ulna.ops.rounding import Rounding, rescale
 from ulna.ops.windows import Window
 from ulna.records import Array
 
+LONGEST_FLOAT32_SUM = 2**15
+"""More products than this, added one after another in float32, lose too many digits."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class SumOfProducts(Operator):
@@ -128,7 +131,9 @@ class SumOfProducts(Operator):
 
     def _real_sums(self, x: Tensor, weights: Tensor) -> Array:
         if not self.dynamic_range:
-            return self.sums(x.real(), weights.real())
+            summed = self.summed_axes(x.array.ndim, weights.array.ndim)[1]
+            is_long = math.prod(weights.shape[axis] for axis in summed) > LONGEST_FLOAT32_SUM
+            return self.sums(x.real().astype(np.float64) if is_long else x.real(), weights.real())
         steps, scales = self.dynamic_range.quantize(x.array, self.summed_axes(x.array.ndim, weights.array.ndim)[0])
         sums = self.sums(steps.astype(np.float64), _centered(weights, None))
         return sums.astype(np.float32) * (scales * channel_scales(weights.element))

@@ -110,6 +110,7 @@ class Pool(Operator):
         if on_codes:
             sums = combined(np.add, values.astype(np.int64), 0) + (counts - inside) * zero
             return np.asarray(np.sign(sums) * ((np.abs(sums) + counts // 2) // counts), result.dtype)
+        values = values.astype(np.float64)
         if self.kind is Pooling.ROOT_MEAN_SQUARE:
             return result.encode(np.sqrt(combined(np.add, values * values, 0) / counts))
         return result.encode(combined(np.add, values, 0) / (counts if self.kind is Pooling.AVERAGE else 1))

@@ -158,7 +158,7 @@ class CumulativeSum(Operator):
     def evaluate(self, x: Tensor) -> Array:
         order = slice(None, None, -1 if self.reverse else 1)
         values = np.moveaxis(x.real(), self.axis, 0)[order]
-        sums = np.cumsum(values, 0, values.dtype)
+        sums = np.cumsum(values, 0, np.float64 if is_float(values.dtype) else values.dtype).astype(values.dtype)
         if self.exclusive:
             sums = np.concatenate([np.zeros_like(sums[:1]), sums[:-1]])
         return x.element.encode(np.moveaxis(sums[order], 0, self.axis))

@@ -68,6 +68,11 @@ class _Exponential(Operator):
         return np.asarray(logits - logits.max(self.axis, keepdims=True, initial=-np.inf))
 
 
+def _sums(powers: Array, axis: int) -> Array:
+    """NumPy adds along an outer axis one term after another, which in float32 loses the digits of a long sum."""
+    return np.asarray(powers.sum(axis, np.float64, keepdims=True), powers.dtype)
+
+
 @dataclass(frozen=True)
 class Softmax(_Exponential):
     """exp(beta * x), normalized along an axis.
@@ -112,7 +117,7 @@ class Softmax(_Exponential):
             return result.saturate(self._interpolated(x))
         if not (x.array.size and self.is_fixed_point(x.element)):
             powers = np.exp(self._real_logits(x))
-            return result.encode(powers / powers.sum(self.axis, keepdims=True))
+            return result.encode(powers / _sums(powers, self.axis))
         powers = self.exponentials(x.element)[self._distances(x)]
         sums = rounding_shift(powers, SUM_INTEGER_BITS).sum(self.axis, keepdims=True)
         inverse, places = reciprocal(sums, SUM_INTEGER_BITS)
@@ -137,7 +142,7 @@ class LogSoftmax(_Exponential):
         result = self.result or x.element
         if not (x.array.size and self.is_fixed_point(x.element)):
             logits = self._real_logits(x)
-            return result.encode(logits - np.log(np.exp(logits).sum(self.axis, keepdims=True)))
+            return result.encode(logits - np.log(_sums(np.exp(logits), self.axis)))
         distances = self._distances(x)
         sums = rounding_shift(self.exponentials(x.element)[distances], SUM_INTEGER_BITS).sum(self.axis, keepdims=True)
         logs = self.logits(x.element)[distances] - logarithm(sums, SUM_INTEGER_BITS)

@@ -79,6 +79,13 @@ def test_no_tiling_needs_to_divide_its_shape(baseline, tiling):
         np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("allowed", [1, 24])
+def test_a_team_works_in_whatever_group_the_driver_allows(baseline, monkeypatch, allowed):
+    monkeypatch.setattr(cl.Kernel, "get_work_group_info", lambda *_: allowed)
+    graph = graph_of(Node(Reduce(Reduction.SUM, (1,)), [placeholder(FLOAT.of_shape((5, 300)))]))
+    np.testing.assert_allclose(*run(graph, baseline, Tiling(1, 64, 64)), rtol=0, atol=1e-5)
+
+
 def test_the_widest_vectors_compile_on_the_device_as_it_is(device):
     graph = graph_of(convolution(BYTE, (1, 3, 3, 4), 16, Window.valid((2, 2))))
     np.testing.assert_array_equal(*run(graph, device, Tiling(16, 2, 16)))

@@ -114,7 +114,8 @@ class Compilation:
         _EMITTERS[type(primitive)](kernel, primitive, tiling)
         name = self._names.setdefault(kernel.text(), f"{type(primitive).__name__.lower()}{len(self._names)}")
         arguments = tuple(kernel.arguments.values())
-        return Launch(name, arguments, kernel.items, kernel.team or tiling.group, task.sources, describe(primitive))
+        group = kernel.team or tiling.group
+        return Launch(name, arguments, kernel.items, group, task.sources, describe(primitive), bool(kernel.team))
 
     def plan(self, launches: Sequence[Launch | LaunchLoop]) -> DevicePlan:
         """With no inputs and outputs."""

@@ -39,6 +39,8 @@ class Launch(Record):
     group: int
     sources: tuple[Source, ...]
     description: str
+    in_teams: bool = False
+    """Whether the items of a group share one piece of work. Then smaller groups mean fewer items, not more groups."""
 
 
 @dataclass(frozen=True)

@@ -166,7 +166,8 @@ class Session:
         # On a Mali, the more registers a kernel takes, the smaller its groups must be.
         largest = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, program.device.handle)
         group = min(launch.group, largest)
-        return _Call(kernel, (-(-launch.items // group) * group,), (group,), indices)
+        groups = -(-launch.items // (launch.group if launch.in_teams else group))
+        return _Call(kernel, (groups * group,), (group,), indices)
 
 
 def _bytes(array: Array) -> Array:

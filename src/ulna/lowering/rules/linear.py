@@ -27,10 +27,19 @@ from ulna.lowering.rules.elementwise import clamped
 from ulna.lowering.sliding import Slide, leaves_gaps, slides
 from ulna.lowering.views import View
 from ulna.ops.elementwise import stored_bounds
-from ulna.ops.linear import Convolution, Dense, MatMul, SumOfProducts, TransposedConvolution, channel_scales
+from ulna.ops.linear import (
+    LONGEST_FLOAT32_SUM,
+    Convolution,
+    Dense,
+    MatMul,
+    SumOfProducts,
+    TransposedConvolution,
+    channel_scales,
+)
 from ulna.records import Array
 
 _FLOAT32, _INT32, _INT64 = map(np.dtype, (np.float32, np.int32, np.int64))
+_MOST_PIECES = 64
 
 
 @lowers(Convolution, TransposedConvolution, Dense, MatMul)
@@ -117,12 +126,19 @@ class _Layer:
         return kernel.reshape(kernel.shape[-2:]).T if is_matrix_product else kernel
 
     def safe_pieces(self, kernel: Array) -> list[slice]:
-        """Stretches of the depth whose sums cannot overflow int32. None at all if the depth cannot be so split."""
+        """Stretches of the depth whose sums neither overflow int32 nor lose their digits in float32.
+
+        None at all if the depth cannot be so split.
+        """
         depth = kernel.shape[-1]
-        if self.sums_floats or self.largest_sum < 2**31:
+        if self.sums_floats:
+            count = -(-kernel[0].size // LONGEST_FLOAT32_SUM)
+            fits = count <= (min(depth, _MOST_PIECES) if self.groups == 1 else 1)
+            return [slice(depth * n // count, depth * (n + 1) // count) for n in range(count)] if fits else []
+        if self.largest_sum < 2**31:
             return [slice(0, depth)]
         magnitudes = np.abs(kernel).reshape(len(kernel), -1, depth).sum(1)
-        for count in range(1, min(depth, 64) + 1 if self.groups == 1 else 2):
+        for count in range(1, min(depth, _MOST_PIECES) + 1 if self.groups == 1 else 2):
             starts = [depth * piece // count for piece in range(count)]
             if np.add.reduceat(magnitudes, starts, axis=1).max() * self.input_reach < 2**31:
                 return [slice(*ends) for ends in itertools.pairwise([*starts, depth])]
@@ -142,18 +158,17 @@ class _Layer:
 
     def contracted_sums(self, kernel: Array, pieces: list[slice]) -> Expression:
         image, zero_point, shape = self.input.codes, self.input.zero_point, self.output.shape
-        if self.sums_floats:
-            return load(self._contract(image, 0, kernel, result(np.float32)))
         operator = self.operator
         is_padded = isinstance(operator, Convolution) and operator.window.is_padded
         if zero_point and (is_padded or isinstance(operator, TransposedConvolution)):
             # Outputs near the border meet only some of the weights, so their total cannot make up for the zero point.
             image, zero_point = self._centered(image, self.x, zero_point, np.dtype(np.int16)), None
-        dtype = _INT32 if len(pieces) == 1 and self.x.dtype.itemsize != 2 else _INT64
+        summed = _FLOAT32 if self.sums_floats else _INT32
+        dtype = summed if self.sums_floats or (len(pieces) == 1 and self.x.dtype.itemsize != 2) else _INT64
         terms = []
         for piece in pieces:
             part = image.slice(image.rank - 1, piece.start, (piece.stop - piece.start) * self.groups)
-            sums = self._contract(part, self.x.element.zero_point, kernel[..., piece], result(np.int32))
+            sums = self._contract(part, self.x.element.zero_point, kernel[..., piece], result(summed))
             terms.append(load(sums).cast(dtype))
         if zero_point:
             totals = quantized.constant(-kernel.reshape(len(kernel), -1).sum(1), dtype, shape)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from ulna.backends.cpu.ir import BOOL, INT32, Index, Value, Variable, is_real
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel
 from ulna.backends.cpu.kernels.render import FUNCTIONS, Position, Renderer
 from ulna.graph import Dimension, Shape
-from ulna.graph.dimensions import ceiling_divide, product
+from ulna.graph.dimensions import bounds, ceiling_divide, product
 from ulna.graph.types import DType, code_range
 from ulna.lowering.expression import Expression, walk
 from ulna.lowering.primitives import Combiner, Map, Reduce
@@ -20,6 +22,8 @@ from ulna.lowering.views import View
 
 UNROLLED_TERMS = 9
 """A reduction of at most this many terms, such as a small pooling window, has no loop."""
+BLOCK_TERMS = 256
+"""The most terms that a lane adds up in float32. Beyond that, the sums of such blocks are added in float64."""
 
 
 class Axis(NamedTuple):
@@ -27,6 +31,11 @@ class Axis(NamedTuple):
 
     number: int
     extent: Dimension
+
+
+Span: TypeAlias = tuple[Index, Index]
+Terms: TypeAlias = Callable[[dict[int, Index], Sequence[Axis], Span | None], Iterator[Value]]
+"""Loops over a reduction's terms, given coordinates on its outer axes, its other axes, and a span of their first."""
 
 
 def emit_map(kernel: Kernel, primitive: Map, *, by_rows: bool) -> Extent:
@@ -167,44 +176,76 @@ def _combine(combiner: Combiner, total: Value, term: Value) -> Value:
     return combined
 
 
-def _reduced_loops(kernel: Kernel, axes: Sequence[Axis]) -> Iterator[dict[int, Index]]:
+def _reduced_loops(
+    kernel: Kernel, axes: Sequence[Axis], span: Span | None = None, *, unrolled: bool = True
+) -> Iterator[dict[int, Index]]:
+    """The first axis runs over `span`, if there is one."""
     axes = [axis for axis in axes if axis.extent != 1]
     terms = product([axis.extent for axis in axes])
-    if isinstance(terms, int) and 0 < terms <= UNROLLED_TERMS:
+    if unrolled and not span and isinstance(terms, int) and 0 < terms <= UNROLLED_TERMS:
         for indices in itertools.product(*(range(axis.extent) for axis in axes)):
             yield {axis.number: index for axis, index in zip(axes, indices, strict=True)}
         return
+    spans = [span if span and axis is axes[0] else (0, kernel.size(axis.extent)) for axis in axes]
     with contextlib.ExitStack() as loops:
-        yield {a.number: loops.enter_context(kernel.loop(0, kernel.size(a.extent), may_be_empty=True)) for a in axes}
+        pairs = zip(axes, spans, strict=True)
+        yield {axis.number: loops.enter_context(kernel.loop(*ends, may_be_empty=True)) for axis, ends in pairs}
 
 
 def _total_beside(position: Position, primitive: Reduce, reduced: Sequence[Axis]) -> Value:
     """Each lane reduces for an output of its own."""
-    kernel, combiner = position.kernel, primitive.combiner
-    total = Variable(_identity(kernel, combiner, primitive.operand.dtype, position.lanes))
-    for inner in _reduced_loops(kernel, reduced):
-        at = Position(kernel, {**position.coordinates, **inner}, position.lane_axis, position.lanes)
-        total.value = _combine(combiner, total.value, Renderer(at)(primitive.operand))
-    return total.value
+    kernel = position.kernel
+
+    def terms(outer: dict[int, Index], axes: Sequence[Axis], span: Span | None) -> Iterator[Value]:
+        for inner in _reduced_loops(kernel, axes, span):
+            at = Position(kernel, {**position.coordinates, **outer, **inner}, position.lane_axis, position.lanes)
+            yield Renderer(at)(primitive.operand)
+
+    return _total(kernel, primitive, reduced, terms, position.lanes, step=1)
 
 
 def _total_across(position: Position, primitive: Reduce, reduced: Sequence[Axis]) -> Value:
     """The lanes share one output's terms."""
     kernel, combiner, operand, last = position.kernel, primitive.combiner, primitive.operand, reduced[-1]
     lanes = 1 << (_lanes(kernel, last.extent, [operand]).bit_length() - 1)
-    identity = _identity(kernel, combiner, operand.dtype, lanes)
-    total = Variable(identity)
-    for inner in _reduced_loops(kernel, reduced[:-1]):
-        for stretch in kernel.sweep(kernel.size(last.extent), lanes):
-            coordinates = {**position.coordinates, **inner, last.number: stretch.start}
-            terms = Renderer(Position(kernel, coordinates, last.number, stretch.width))(operand)
-            numbers = kernel.lane_numbers(lanes, INT32)
-            if combiner in ("add", "multiply") and stretch.width < lanes:
-                terms = numbers.equals(0).select(terms, identity)
-            elif combiner in ("add", "multiply") and stretch.first_new is not None:
-                terms = (numbers >= kernel.index(stretch.first_new - stretch.start).cast(INT32)).select(terms, identity)
-            total.value = _combine(combiner, total.value, terms)
-    folded = total.value
+    identity, numbers = _identity(kernel, combiner, operand.dtype, lanes), kernel.lane_numbers(lanes, INT32)
+
+    def terms(outer: dict[int, Index], axes: Sequence[Axis], span: Span | None) -> Iterator[Value]:
+        for inner in _reduced_loops(kernel, axes[:-1], span):
+            for stretch in kernel.sweep(kernel.size(last.extent), lanes, span if len(axes) == 1 else None):
+                coordinates = {**position.coordinates, **outer, **inner, last.number: stretch.start}
+                term = Renderer(Position(kernel, coordinates, last.number, stretch.width))(operand)
+                if combiner in ("add", "multiply") and stretch.width < lanes:
+                    term = numbers.equals(0).select(term, identity)
+                elif combiner in ("add", "multiply") and stretch.first_new is not None and last.extent % lanes != 0:
+                    repeated = kernel.index(stretch.first_new - stretch.start).cast(INT32)
+                    term = (numbers >= repeated).select(term, identity)
+                yield term
+
+    folded = _total(kernel, primitive, reduced, terms, lanes, step=lanes)
     while (half := folded.lanes // 2) > 0:
         folded = _combine(combiner, folded.shuffle(range(half)), folded.shuffle(range(half, 2 * half)))
     return folded
+
+
+def _total(kernel: Kernel, primitive: Reduce, reduced: Sequence[Axis], terms: Terms, lanes: int, step: int) -> Value:
+    """Combines each lane's terms. One vector of them covers `step` indices of the last axis."""
+    combiner, dtype = primitive.combiner, primitive.operand.dtype
+
+    def combined(outer: dict[int, Index], axes: Sequence[Axis], span: Span | None) -> Value:
+        total = Variable(_identity(kernel, combiner, dtype, lanes))
+        for term in terms(outer, axes, span):
+            total.value = _combine(combiner, total.value, term)
+        return total.value
+
+    # A block is the inner axes that fit whole, and `room` indices of the next one.
+    cut, room = len(reduced) - 1, BLOCK_TERMS * step
+    while cut >= 0 and (most := bounds(reduced[cut].extent)[1]) <= room:
+        cut, room = cut - 1, room // max(-(-int(most) // step) * step if cut == len(reduced) - 1 else int(most), 1)
+    if cut < 0 or (combiner, dtype) != ("add", np.float32):
+        return combined({}, reduced, None)
+    total = Variable(kernel.constant(0, np.float64, lanes))
+    for outer in _reduced_loops(kernel, reduced[:cut], unrolled=False):
+        for span in kernel.blocks(kernel.size(reduced[cut].extent), room):
+            total.value += combined(outer, reduced[cut:], span).cast(np.float64)
+    return total.value.cast(dtype)

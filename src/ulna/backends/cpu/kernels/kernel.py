@@ -105,16 +105,21 @@ class Kernel(Function):
         if extent > whole:
             yield whole, extent - whole
 
+    def blocks(self, extent: Index, size: int) -> Iterator[tuple[Index, Index]]:
+        """A loop over spans of at most `size` that cover an axis. None of them is empty."""
+        with self.loop(0, extent, size, may_be_empty=True) as first:
+            yield first, smaller(first + size, extent)
+
     def sweep(self, extent: Index, width: int, span: tuple[Index, Index] | None = None) -> Iterator[Stretch]:
         """Loops that cover an axis, or a span of it, in stretches of `width`: `for stretch in sweep(...)`.
 
         There is no code for a remainder. The last stretch moves back to end with the axis, and overlaps the
         one before it. A known extent must therefore be at least `width`; for a symbolic one a second loop
-        takes short axes one element at a time.
+        takes short axes one element at a time. A span may start anywhere, so its last stretch may go on past it.
         """
         first, end = span or (0, extent)
         if isinstance(extent, int) or width == 1:
-            overlaps = width > 1 and extent % width != 0
+            overlaps = width > 1 and (span is not None or extent % width != 0)
             with self.loop(first, end, width, may_be_empty=not span and not (isinstance(extent, int) and extent)) as at:
                 yield Stretch(smaller(at, extent - width) if overlaps else at, width, at if overlaps else None)
             return

@@ -14,8 +14,8 @@ from ulna.backends.cpu.ir import Index, Variable, smaller
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel
 from ulna.backends.cpu.kernels.render import Position, Renderer
 from ulna.graph import Dimension, Shape
-from ulna.graph.dimensions import ceiling_divide, product
-from ulna.lowering.matrix_product import MatrixProduct
+from ulna.graph.dimensions import bounds, ceiling_divide, product
+from ulna.lowering.matrix_product import BLOCK_DEPTH, MatrixProduct
 
 NARROW_WIDTHS = (32, 4, 1)
 """The tiles for a symbolic number of columns that turns out to be less than a full one."""
@@ -81,15 +81,26 @@ def _tile(
     left, right, row_axis, column_axis = primitive.left, primitive.right, len(matrix), len(matrix) + 1
     left_rows = [Position(kernel, {**matrix, row_axis: row}).address(left) for row in rows]
     right_columns = Position(kernel, {**matrix, column_axis: first}).address(right)
-    sums = [Variable(kernel.constant(0, np.float32, width)) for _ in rows]
     depth = left.shape[-1]
     unrolled = 2 if depth % 2 == 0 else 1
-    with kernel.loop(0, kernel.size(depth), unrolled, may_be_empty=True) as start:
-        for step in (start + offset for offset in range(unrolled)):
-            factors = (right_columns + step * kernel.size(right.strides[row_axis])).load(width)
-            along = step * kernel.size(left.strides[column_axis])
-            for total, row_start in zip(sums, left_rows, strict=True):
-                total.value = (row_start + along).load().intrinsic("fmuladd", factors, total.value)
+
+    def products(first: Index, end: Index) -> list[Variable]:
+        sums = [Variable(kernel.constant(0, np.float32, width)) for _ in rows]
+        with kernel.loop(first, end, unrolled, may_be_empty=True) as start:
+            for step in (start + offset for offset in range(unrolled)):
+                factors = (right_columns + step * kernel.size(right.strides[row_axis])).load(width)
+                along = step * kernel.size(left.strides[column_axis])
+                for total, row_start in zip(sums, left_rows, strict=True):
+                    total.value = (row_start + along).load().intrinsic("fmuladd", factors, total.value)
+        return sums
+
+    if bounds(depth)[1] <= BLOCK_DEPTH:
+        sums = products(0, kernel.size(depth))
+    else:
+        sums = [Variable(kernel.constant(0, np.float32, width)) for _ in rows]
+        for span in kernel.blocks(kernel.size(depth), BLOCK_DEPTH):
+            for total, part in zip(sums, products(*span), strict=True):
+                total.value += part.value
     for total, row in zip(sums, rows, strict=True):
         position = Position(kernel, {**matrix, row_axis: row, column_axis: first}, column_axis, width)
         position.store(primitive.output, Renderer(position, total.value)(primitive.expression))

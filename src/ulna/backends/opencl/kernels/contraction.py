@@ -29,7 +29,7 @@ from ulna.backends.opencl.kernels.kernel import (
 from ulna.backends.opencl.kernels.render import Renderer
 from ulna.backends.opencl.tiling import Tiling, static
 from ulna.lowering.expression import Expression, load, rebuild, result, walk
-from ulna.lowering.matrix_product import MatrixProduct
+from ulna.lowering.matrix_product import BLOCK_DEPTH, MatrixProduct
 from ulna.lowering.primitives import Contraction, Convolution, Depthwise
 from ulna.lowering.views import View
 
@@ -69,23 +69,24 @@ class Tile:
             self.kernel.line(f"{total} = mad(({vector}){left}, ({vector}){right}, {total});")
 
     @contextlib.contextmanager
-    def stretch(self) -> Iterator[None]:
-        """Holds calls of `add`. Float16 products have sums of their own in it."""
-        if self.scalar != "half":
+    def stretch(self, *, apart: bool = False) -> Iterator[None]:
+        """Holds calls of `add`. They have sums of their own in it if it stands `apart`, as float16 always does."""
+        if self.scalar != "half" and not apart:
             yield
             return
-        self._running = self._zeros("half", "stretch")
+        self._running = self._zeros(self.scalar, "stretch")
         yield
         for row in range(self.rows):
             self.kernel.line(
                 f"{self._sums}[{row}] += {converted(f'{self._running}[{row}]', 'float', self.span.lanes)};"
             )
+        self._running = self._sums
 
     def multiply(self, depth: int, left: Callable[[int, str, int], str], right: Callable[[str], str]) -> None:
         """For k below depth, add `left(row, k, count)`, a vector along the depth, times `right(k)`."""
 
-        def steps(start: int | str, end: int | str, count: int) -> None:
-            with self.stretch(), self.kernel.loop("k", end, start, count) as k:
+        def steps(start: int | str, end: int | str, count: int, *, apart: bool = False) -> None:
+            with self.stretch(apart=apart), self.kernel.loop("k", end, start, count) as k:
                 inputs = [left(row, k, count) for row in range(self.rows)]
                 for offset in range(count):
                     factors = right(f"({k} + {offset})")
@@ -93,9 +94,10 @@ class Tile:
                         self.add(row, lane_of(vector, count, offset), factors)
 
         whole = depth - depth % DEPTH_STEP
-        if whole > FLOAT16_STRETCH and self.scalar == "half":
-            with self.kernel.loop("start", whole, step=FLOAT16_STRETCH) as start:
-                steps(start, f"min({start} + {FLOAT16_STRETCH}, {whole})", DEPTH_STEP)
+        block = {"half": FLOAT16_STRETCH, "float": BLOCK_DEPTH}.get(self.scalar, whole)
+        if whole > block:
+            with self.kernel.loop("start", whole, step=block) as start:
+                steps(start, f"min({start} + {block}, {whole})", DEPTH_STEP, apart=True)
         elif whole:
             steps(0, whole, DEPTH_STEP)
         if whole < depth:

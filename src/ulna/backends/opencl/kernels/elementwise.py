@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ulna.backends.opencl.kernels.kernel import Kernel, Span, Value, type_name
+from ulna.backends.opencl.kernels.kernel import MEMBER, MEMBERS, Kernel, Span, Value, type_name
 from ulna.backends.opencl.kernels.render import Renderer, literal_text
 from ulna.backends.opencl.tiling import Tiling, static
 from ulna.graph.types import DType, code_range, is_float
 from ulna.lowering.expression import Expression, call, result, select, walk
 from ulna.lowering.primitives import Combiner, Map, Reduce, with_views
 from ulna.lowering.views import View
+
+LONGEST_PLAIN_SUM = 1024
+"""A work item adds up more float32 terms than this in blocks, or the sum would lose its digits."""
 
 
 def with_fewest_axes(primitive: Map) -> Map:
@@ -44,26 +47,42 @@ def emit_map(kernel: Kernel, primitive: Map, tiling: Tiling) -> None:
 def emit_reduce(kernel: Kernel, primitive: Reduce, tiling: Tiling) -> None:
     """Where there are few results, a group shares each: its items take turns, and combine in local memory."""
     kernel.team = tiling.rows if tiling.rows > 1 else None
-    dtype, combiner = primitive.operand.dtype, primitive.combiner
+    dtype, combiner, extents = primitive.operand.dtype, primitive.combiner, static(primitive.extents)
     coordinates, span = _place(kernel, primitive.output, tiling.lanes)
-    total = kernel.let(dtype, span.lanes, literal_text(_identity(combiner, dtype), dtype))
+    identity, count = literal_text(_identity(combiner, dtype), dtype), math.prod(extents)
+    total = kernel.let(dtype, span.lanes, identity)
 
-    def combine(value: Value) -> None:
+    def combine(total: Value, value: Value) -> None:
         other = result(dtype)
         combined = Renderer(kernel, coordinates, span, total, values={other: value})(_combined(combiner, other))
         kernel.line(f"{total.text} = {combined.text};")
 
-    if 0 not in (extents := static(primitive.extents)):
-        with _each_place(kernel, extents) as inner:
-            combine(Renderer(kernel, [*coordinates, *inner], span)(primitive.operand))
+    def take(total: Value, inner: Sequence[str]) -> None:
+        combine(total, Renderer(kernel, [*coordinates, *inner], span)(primitive.operand))
+
+    member, members = (MEMBER, MEMBERS) if kernel.team else ("0", "1")
+    if (combiner, dtype) == ("add", np.float32) and (share := count // tiling.rows) > LONGEST_PLAIN_SUM:
+        # With as many blocks as terms in each, neither sum is long.
+        length = math.isqrt(share) * tiling.rows
+        with kernel.loop("start", count, step=length) as start:
+            part = kernel.let(dtype, span.lanes, identity)
+            with kernel.loop("k", f"min({start} + {length}, {count})", f"{start} + {member}", members) as flat:
+                take(part, kernel.unravel(flat, extents))
+            combine(total, part)
+    elif count and kernel.team:
+        with kernel.loop("k", count, member, members) as flat:
+            take(total, kernel.unravel(flat, extents))
+    elif count:
+        with contextlib.ExitStack() as loops:
+            take(total, [loops.enter_context(kernel.loop("k", extent)) for extent in extents])
     if kernel.team:
         kernel.line(f"local {type_name(dtype, span.lanes)} totals[{kernel.team}];")
-        kernel.line(f"totals[get_local_id(0)] = {total.text};")
+        kernel.line(f"totals[{member}] = {total.text};")
         kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
-    with kernel.block("if (get_local_id(0) == 0)") if kernel.team else contextlib.nullcontext():
+    with kernel.block(f"if ({member} == 0)") if kernel.team else contextlib.nullcontext():
         if kernel.team:
-            with kernel.loop("member", kernel.team, start=1) as member:
-                combine(kernel.let(dtype, span.lanes, f"totals[{member}]"))
+            with kernel.loop("member", members, start=1) as other:
+                combine(total, kernel.let(dtype, span.lanes, f"totals[{other}]"))
         finished = Renderer(kernel, coordinates, span, total)(primitive.expression)
         kernel.store(primitive.output, coordinates, span, finished)
 
@@ -72,17 +91,6 @@ def _place(kernel: Kernel, output: View, lanes: int) -> tuple[list[str], Span]:
     *leading, extent = static(output.shape) or (1,)
     coordinates, span = kernel.split(leading, extent, lanes, output.rank - 1)
     return [*coordinates, span.first][: output.rank], span
-
-
-@contextlib.contextmanager
-def _each_place(kernel: Kernel, extents: Sequence[int]) -> Iterator[list[str]]:
-    """Loops over the work item's share of the reduced axes."""
-    with contextlib.ExitStack() as loops:
-        if kernel.team:
-            flat = loops.enter_context(kernel.loop("k", math.prod(extents), "get_local_id(0)", kernel.team))
-            yield kernel.unravel(flat, extents)
-        else:
-            yield [loops.enter_context(kernel.loop("k", extent)) for extent in extents]
 
 
 def _identity(combiner: Combiner, dtype: DType) -> float:

@@ -23,6 +23,8 @@ from ulna.lowering.memory import ALIGNMENT
 from ulna.lowering.views import View
 
 INT = np.dtype(np.int32)
+MEMBER, MEMBERS = "(int)get_local_id(0)", "(int)get_local_size(0)"
+"""A work item's number in its team, and the team's size."""
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _OTHERS = {"float32": "float", "float64": "double", "bool": "char", "float16": "ushort", "bfloat16": "ushort"}
@@ -97,7 +99,7 @@ class Kernel:
         """By their declarations."""
         self.items = 0
         self.team: int | None = None
-        """The size of a group, if its items work together."""
+        """The largest size of a group, if its items work together. A driver may allow only a smaller one."""
         self._names: dict[object, str] = {}
         self._serial = itertools.count()
         self._head: list[str] = []
@@ -130,7 +132,7 @@ class Kernel:
         self.line("}")
 
     @contextlib.contextmanager
-    def loop(self, stem: str, end: int | str, start: int | str = 0, step: int = 1) -> Iterator[str]:
+    def loop(self, stem: str, end: int | str, start: int | str = 0, step: int | str = 1) -> Iterator[str]:
         if (start, end) == (0, step):
             yield "0"
             return
