@@ -198,7 +198,7 @@ def test_external_data_stays_in_the_folder(tmp_path, location):
         ("y = Add (x, words)", 18, "'words': the type string"),
         ("o = Optional (x) y = OptionalGetElement (o)", 18, "optionals"),
         ("y, m, v = BatchNormalization <training_mode=1> (x, x, x, x, x)", 18, "training"),
-        ("a = other.Thing (x) b = Relu (a) y = RandomNormalLike (b)", 18, "(?s)other.Thing.*random"),
+        ("a = other.Thing (x) b = Relu (a) y = StringNormalizer (b)", 18, "(?s)other.Thing.*strings"),
     ],
 )
 def test_what_is_not_supported_is_named(body, opset, reason):

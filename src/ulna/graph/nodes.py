@@ -186,6 +186,8 @@ class State:
     before: Value
     after: Value
     initial: Array
+    is_entropy: bool = False
+    """Whether the runtime replaces the first element of `initial` with random bits, or with those of a seed."""
 
 
 @dataclass(eq=False, repr=False)
@@ -241,7 +243,9 @@ class Graph(Record):
         values = leaves + [value for node in self.nodes for value in node.outputs]
         arguments = set(self.arguments)
         position = {value: index for index, value in enumerate(values)}
+        entropy = [index for index, state in enumerate(self.states) if state.is_entropy]
         return {
+            **({"entropy": entropy} if entropy else {}),
             "leaves": [(value.type, None if value in arguments else value.data) for value in leaves],
             "names": [(value.name, value.index) for value in values],
             "nodes": [
@@ -269,7 +273,10 @@ class Graph(Record):
             [values[index] for index in fields["inputs"]],
             [values[index] for index in fields["outputs"]],
             fields["output_names"],
-            [State(values[before], values[after], initial) for before, after, initial in fields["states"]],
+            [
+                State(values[before], values[after], initial, index in fields.get("entropy", ()))
+                for index, (before, after, initial) in enumerate(fields["states"])
+            ],
         )
 
     def __repr__(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from ulna.errors import ModelError
 from ulna.graph.dimensions import Dimension, Symbolic, substitute
-from ulna.graph.nodes import Attribution, Graph, Node, State, Value
+from ulna.graph.nodes import Attribution, Graph, Node, Value
 from ulna.graph.operator import Operator
 from ulna.records import transform
 
@@ -113,5 +113,5 @@ def _with_values(graph: Graph, copies: Mapping[Value | None, Value]) -> Graph:
     def copy(value: Value) -> Value:
         return copies.get(value, value)
 
-    states = [State(copy(state.before), copy(state.after), state.initial) for state in graph.states]
+    states = [replace(state, before=copy(state.before), after=copy(state.after)) for state in graph.states]
     return Graph(list(map(copy, graph.inputs)), list(map(copy, graph.outputs)), graph.output_names, states)

@@ -45,6 +45,7 @@ def load(
     tuning: str = "off",
     tuning_file: str | os.PathLike[str] | None = None,
     extra_outputs: Sequence[str] = (),
+    seed: int | None = None,
 ) -> Model:
     """Load a model and compile it. The format is found from the content.
 
@@ -61,11 +62,14 @@ def load(
         tuning: For `opencl`, how long to time forms of each new kernel: "off", "rapid", "normal" or "exhaustive".
         tuning_file: Where the tuner's results are read and saved. By default in the cache's folder.
         extra_outputs: Names of tensors inside the model, to follow its own outputs.
+        seed: Makes the model's random numbers repeat: the same runs after each load or `reset` give the same results.
     """
     options = {name: value for name, value in locals().items() if name != "source"}
     chosen = backends_for(options)
     shapes = checked_shapes(shapes or {})
     extra = _checked_names(extra_outputs)
+    if seed is not None and (not isinstance(seed, Integral) or seed < 0):
+        raise Error(f"seed must be an integer that is not negative, not {seed!r}")
     options |= {"backends": [backend.name for backend in chosen], "shapes": shapes, "extra_outputs": extra}
     options["tuning_file"] = chosen[0].options.tuning_file
     if isinstance(source, Graph):
@@ -81,9 +85,9 @@ def load(
             reasons = "; ".join(f"{name}: {reason}" for name, reason in entry.declined)
             log.info("%s %r falls back to %s (%s)", entry.operator, entry.layer, entry.backend, reasons)
     if compiled.original is None:
-        return Model(compiled, chosen, origin=origin)
+        return Model(compiled, chosen, origin=origin, seed=seed)
     resize = functools.partial(_compile_file, compiled.original.data, None, chosen, signature, extra)
-    return Model(compiled, chosen, resize, origin)
+    return Model(compiled, chosen, resize, origin, seed)
 
 
 @working_to("load")
@@ -200,6 +204,7 @@ def compile_model(graph: Graph, backends: Sequence[Backend]) -> CompiledModel:
         tuple(describe(name, value.type) for name, value in zip(graph.output_names, graph.outputs, strict=True)),
         tuple(state.initial for state in graph.states),
         compile_graph(graph, backends),
+        entropy=tuple(position for position, state in enumerate(graph.states) if state.is_entropy),
     )
 
 

@@ -63,6 +63,8 @@ class CompiledModel(Record):
     original: Array | None = None
     """The model's file, if an input has open axes."""
     reads_other_files: bool = False
+    entropy: tuple[int, ...] = ()
+    """The positions of the states that begin with random bits: see `State.is_entropy`."""
 
 
 Resize: TypeAlias = Callable[[dict[str, tuple[int, ...]]], CompiledModel]
@@ -86,6 +88,7 @@ class Model:
         backends: Sequence[Backend],
         resize: Resize | None = None,
         origin: Origin | None = None,
+        seed: int | None = None,
     ) -> None:
         self._origin = origin
         self.inputs, self.outputs = compiled.inputs, compiled.outputs
@@ -93,7 +96,8 @@ class Model:
         self._runner: Runner = compiled.pipeline.start(backends)
         self._resized_runner = resize and _resized_runners(compiled, backends, resize)
         self._output_names = [spec.name for spec in self.outputs]
-        self._initial_state = self._state = list(compiled.initial_state)
+        self._initial_state, self._entropy, self._seed = compiled.initial_state, compiled.entropy, seed
+        self._state = self._fresh_state()
         self._state_lock = forking.new_lock()
         self._lone: tuple[str, np.dtype[Any], tuple[int | str, ...], str] | None = None
         if len(self.inputs) == len(self.outputs) == 1 and not self._initial_state:
@@ -137,9 +141,16 @@ class Model:
         return outputs
 
     def reset(self) -> None:
-        """Clear recurrent state, which otherwise lasts between runs."""
+        """Clear recurrent state, which otherwise lasts between runs. Seeded random numbers start again."""
         with self._state_lock:
-            self._state = self._initial_state
+            self._state = self._fresh_state()
+
+    def _fresh_state(self) -> list[Array]:
+        state = list(self._initial_state)
+        for position in self._entropy:
+            state[position] = state[position].copy()
+            state[position].flat[0] = np.random.default_rng(self._seed).integers(2**63)
+        return state
 
     def close(self) -> None:
         """Release the model's code and memory. Runs in progress finish first."""

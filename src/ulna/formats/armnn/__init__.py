@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from ulna.errors import Error
 from ulna.formats import Shapes
 from ulna.formats.armnn.file import read_network

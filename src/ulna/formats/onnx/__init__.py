@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from onnx import ValueInfoProto
 
 from ulna.errors import InputError, UnsupportedError
 from ulna.formats import Shapes
 from ulna.formats.external import ExternalFiles
-from ulna.formats.onnx import file
+from ulna.formats.onnx import file, randomness
 from ulna.formats.onnx.calls import check_calls
 from ulna.formats.onnx.scope import Library, Scope
 from ulna.graph import Graph, Symbolic, TensorType, Value
 from ulna.graph.dimensions import substitute
+from ulna.ops import random
 from ulna.ops.control import Deferred
 
 
@@ -39,7 +39,10 @@ def read(data: memoryview, *, shapes: Shapes, signature: str | None, external: E
         for name, type in types.items()
     }
     names = [info.name for info in model.graph.output]
-    return Graph(list(inputs.values()), Scope(Library.of(model), model.graph, inputs).outputs(), names)
+    library = Library.of(model)
+    states = [random.new_state()] if any(randomness.draws(node, library.function) for node in model.graph.node) else []
+    values = inputs | {randomness.STATE: states[0].before} if states else inputs
+    return Graph(list(inputs.values()), Scope(library, model.graph, values).outputs(), names, states)
 
 
 def resume(deferred: Deferred, inputs: Sequence[Value]) -> list[Value]:

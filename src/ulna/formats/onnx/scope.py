@@ -13,7 +13,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from onnx.defs import OpSchema
 
 from ulna.errors import Error, ModelError, UnsupportedError
-from ulna.formats.onnx import file, sizes
+from ulna.formats.onnx import file, randomness, sizes
 from ulna.formats.onnx.rows import ROWS, Call
 from ulna.formats.translation import Layer, Translator
 from ulna.graph import Attribution, Dimension, Graph, Source, TensorType, Value, constant, require
@@ -24,7 +24,6 @@ _REFUSED_FAMILIES = {
     "strings": ("String", "Regex", "TfIdf"),
     "sequences": ("Sequence", "ConcatFromSequence", "SplitToSequence"),
     "optionals": ("Optional",),
-    "random numbers": ("Random", "Bernoulli", "Multinomial"),
 }
 
 
@@ -47,6 +46,9 @@ class Library:
 
     def function(self, node: NodeProto) -> FunctionProto | None:
         return self.functions.get((node.domain, node.op_type, node.overload))
+
+    def captured_names(self, node: NodeProto) -> list[str]:
+        return file.captured_names(node) + [randomness.STATE] * randomness.draws(node, self.function)
 
     def schema(self, node: NodeProto) -> OpSchema | None:
         return None if _domain(node.domain) else _schema(str(node.op_type), self.opsets.get("", 0))
@@ -74,7 +76,7 @@ class Scope(Translator[str]):
         self.layers = [
             Layer(
                 Source(str(node.name), _operator(node), index),
-                [name or None for name in (*node.input, *file.captured_names(node))],
+                [name or None for name in (*node.input, *library.captured_names(node))],
                 [name or None for name in node.output],
                 node,
             )
@@ -173,7 +175,8 @@ class Scope(Translator[str]):
         }
         function = self.library.function(node)
         schema = None if function else self.library.schema(node)
-        call = Call(self, node, schema, inputs[:count], captured, {attribute.name for attribute in node.attribute})
+        unread = {attribute.name for attribute in node.attribute}
+        call = Call(self, node, schema, inputs[:count], randomness.split(captured, layer.source.index or 0), unread)
         try:
             if function:
                 outputs = self._call(function, call)
@@ -227,7 +230,7 @@ class Scope(Translator[str]):
         graph = GraphProto(node=function.node, output=[onnx.ValueInfoProto(name=name) for name in wanted])
         arguments = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.node.attribute)}
         _bind(graph, arguments, set(function.input) - set(values))
-        outputs = dict(zip(wanted, self.inline(graph, values, function.opset_import), strict=True))
+        outputs = dict(zip(wanted, self.inline(graph, {**call.captured, **values}, function.opset_import), strict=True))
         return [outputs.get(name) for name in function.output]
 
     def bookmark(

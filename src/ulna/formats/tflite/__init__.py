@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from ulna.errors import InputError, ModelError, UnsupportedError
 from ulna.formats import Shapes

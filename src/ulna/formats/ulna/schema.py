@@ -44,6 +44,7 @@ _GRAPH_FIELDS = {
     "outputs": tuple[int, ...],
     "output_names": tuple[str, ...],
     "states": tuple[tuple[int, int, np.ndarray], ...],
+    "entropy": tuple[int, ...],
 }
 
 
@@ -149,6 +150,7 @@ def _check_graph(graph: Graph) -> None:
             initial == (state.before.dtype, state.before.shape) == (state.after.dtype, state.after.shape),
             "a state changes its type",
         )
+        require(not state.is_entropy or (initial[0] == np.int64 and state.initial.size), "a seed is not an int64")
 
 
 def _check_symbols(graph: Graph) -> None:

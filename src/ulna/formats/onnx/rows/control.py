@@ -14,7 +14,7 @@ import numpy as np
 from onnx import GraphProto
 
 from ulna.errors import InputError, ModelError, UnsupportedError
-from ulna.formats.onnx import sizes
+from ulna.formats.onnx import randomness, sizes
 from ulna.formats.onnx.rows import terms
 from ulna.formats.onnx.rows.call import Call, is_constant, row
 from ulna.graph import Dimension, Shape, Value, constant, placeholder, require
@@ -157,7 +157,7 @@ def loop(call: Call) -> Sequence[Value]:
     body, conditioned = call.attribute("body"), call.optional(1)
 
     def step(counter: Value, state: Sequence[Value], outside: Mapping[str, Value]) -> list[Value]:
-        condition, *others = _body(call, body, [counter, *state], outside)
+        condition, *others = _body(call, body, [counter, *state], randomness.split(outside, counter))
         return [_scalar(condition), *others]
 
     limit = _scalar(call.optional(0) or constant(np.int64(np.iinfo(np.int64).max)))
@@ -200,7 +200,7 @@ def _scan(call: Call, inputs: Sequence[Value]) -> list[Value]:
 
     def step(counter: Value, state: Sequence[Value], outside: Mapping[str, Value]) -> list[Value]:
         items = [apply(Gather(), outside[name], counter) for name in named]
-        return [state[0], *_body(call, body, [*state[1:], *items], outside)]
+        return [state[0], *_body(call, body, [*state[1:], *items], randomness.split(outside, counter))]
 
     results = _loop(
         call, sizes.of(trips), [constant(_TRUE), *inputs[:carried]], {**call.captured, **named}, step, trips
