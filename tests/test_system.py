@@ -1,6 +1,8 @@
-"""The default number of threads, on made-up machines."""
+"""The default number of threads and limit on memory, on made-up machines."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -57,3 +59,34 @@ def test_backends_get_the_usable_cores_unless_told_otherwise(monkeypatch):
             write(Layer("RELU", [Tensor("float32")], [Tensor("float32")])), backends=["reference"], threads=threads
         )
     assert counts == [5, 3]
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (VERSION_2 | {"/sys/fs/cgroup/outer/inner/memory.max": "max"}, 1 << 30),
+        (
+            VERSION_2 | {"/sys/fs/cgroup/outer/inner/memory.max": "9000", "/sys/fs/cgroup/outer/memory.max": "7000"},
+            7000,
+        ),
+        (VERSION_2 | {"/sys/fs/cgroup/memory.max": "5000"}, 5000),
+        ({"/proc/self/cgroup": "5:memory:/job", "/sys/fs/cgroup/memory/job/memory.limit_in_bytes": "6000"}, 6000),
+        ({"/proc/self/cgroup": "5:memory:/job", "/sys/fs/cgroup/memory/memory.limit_in_bytes": str(2**63)}, 1 << 30),
+    ],
+)
+def test_memory_is_the_least_of_the_machine_and_its_containers(monkeypatch, files, expected):
+    monkeypatch.setattr(os, "sysconf", lambda _: (1 << 30) // system.mmap.PAGESIZE)
+    monkeypatch.setattr(system, "_read", lambda path: files.get(str(path), ""))
+    assert system.memory_bytes() == expected
+
+
+@pytest.mark.parametrize(("platform", "name"), [("darwin", "macOS"), ("win32", "Windows")])
+def test_another_system_is_named(monkeypatch, platform, name):
+    monkeypatch.setattr(sys, "platform", platform)
+    with pytest.raises(ulna.UnsupportedError, match=f"only on Linux, and this is {name}"):
+        ulna.load(b"")
+
+
+def test_importing_needs_nothing_that_windows_lacks():
+    program = "import logging, os, random, time; del os.sysconf, os.register_at_fork, time.CLOCK_MONOTONIC; import ulna"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -6,7 +6,7 @@ The names exported here are the public surface. Every submodule is private unles
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ulna.errors import Error, InputError, ModelError, UnsupportedError
+from ulna.errors import Error, InputError, InternalError, ModelError, UnsupportedError
 from ulna.graph import Graph, Quantization
 from ulna.runtime import Model, Placement, TensorSpec, load
 from ulna.runtime.exporting import export
@@ -21,6 +21,7 @@ __all__ = [
     "Error",
     "Graph",
     "InputError",
+    "InternalError",
     "Model",
     "ModelError",
     "Placement",

@@ -9,15 +9,16 @@ from __future__ import annotations
 import json
 import math
 import os
+import stat
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from ulna.errors import ModelError
+from ulna.errors import Error, ModelError
 from ulna.records import Array, as_dtype
 
 ALIGNMENT = 64
@@ -28,7 +29,9 @@ TYPE_NAMES = {"bool": "BOOL", "bfloat16": "BF16", "complex64": "C64"} | {
 _DTYPE_NAMES = {stored: name for name, stored in TYPE_NAMES.items()}
 
 
-def write(path: Path, document: Any, arrays: Sequence[Array], mode: int = 0o666, *, durable: bool = False) -> None:
+def write(
+    path: Path, document: Any, arrays: Sequence[Array], mode: int | None = None, *, durable: bool = False
+) -> None:
     """Replace the file at path atomically: a reader sees the old file or the whole new one.
 
     With `durable` that holds across a loss of power too, at the cost of waiting for the disk.
@@ -57,11 +60,18 @@ def write(path: Path, document: Any, arrays: Sequence[Array], mode: int = 0o666,
 
 
 @contextmanager
-def replacing(path: Path, mode: int = 0o666, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """A new file that takes the place of path if the block ends well, and otherwise vanishes."""
+def replacing(path: Path, mode: int | None = None, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """A new file that takes the place of path if the block ends well, and otherwise vanishes.
+
+    Without a `mode`, it is as open or as private as the file that it replaces.
+    """
+    old = path.stat() if mode is None and path.exists() else None
+    initial = 0o600 if old else mode or 0o666
     scratch = path.with_name(f".{path.name[:48]}.{os.urandom(6).hex()}.partial")
     try:
-        with open(scratch, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with open(scratch, "xb", opener=lambda name, flags: os.open(name, flags, initial)) as file:
+            if old:
+                _inherit_access(file.fileno(), old)
             yield file
             if durable:
                 file.flush()
@@ -69,6 +79,30 @@ def replacing(path: Path, mode: int = 0o666, *, durable: bool = True) -> Iterato
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def _inherit_access(descriptor: int, old: os.stat_result) -> None:
+    """As far as allowed: only the administrator can give a file away, and FAT has neither owners nor modes."""
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+        with suppress(OSError):
+            os.fchown(descriptor, owner, group)
+    with suppress(OSError):
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode) & 0o777)
+
+
+def checked_destination(path: Path, sources: Iterable[Path | None]) -> Path:
+    """The file that writing `path` would replace, which must be none of `sources`, by whatever name or link.
+
+    `sources` is consumed only if there is such a file.
+    """
+    if path.exists():
+        if not path.is_file():
+            raise Error(f"cannot write {path}: it is not a regular file")
+        if any(source and os.path.exists(source) and path.samefile(source) for source in sources):
+            raise Error(f"will not write over {path}, which is read as the model, its data or an input")
+    elif not path.parent.is_dir():
+        raise Error(f"cannot write {path}: there is no folder {path.parent}")
+    return Path(os.path.realpath(path))
 
 
 def is_archive(data: memoryview) -> bool:

@@ -72,7 +72,8 @@ def _in_child() -> None:
         lock._at_fork_reinit()  # type: ignore[union-attr]
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+if hasattr(os, "register_at_fork"):  # Windows must get as far as the message that names it.
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
 
 
 class cached_property(Generic[Result]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import re
@@ -20,12 +21,12 @@ Part = TypeVar("Part", bound=Hashable)
 
 class Limit(NamedTuple):
     variable: str
-    default: int
+    default: int | Callable[[], int]
 
     @property
     def value(self) -> int:
         if not (text := os.environ.get(self.variable)):
-            return self.default
+            return self.default if isinstance(self.default, int) else self.default()
         if not (match := re.fullmatch(r"([0-9]{1,20})([KMG]?)", text.strip().upper())):
             raise Error(f"{self.variable} must be a whole number, which may end in K, M or G, not {text!r}")
         return int(match[1]) * _UNITS[match[2]]
@@ -40,7 +41,7 @@ class Limit(NamedTuple):
 NODES = Limit("ULNA_MAX_NODES", 250_000)
 NESTING = Limit("ULNA_MAX_NESTING", 32)
 RANK = Limit("ULNA_MAX_RANK", 16)
-TENSOR_BYTES = Limit("ULNA_MAX_TENSOR_BYTES", min(8 << 30, system.memory_bytes()))
+TENSOR_BYTES = Limit("ULNA_MAX_TENSOR_BYTES", functools.cache(lambda: min(8 << 30, system.memory_bytes())))
 STEPS = Limit("ULNA_MAX_STEPS", 1_000_000)
 
 

@@ -14,19 +14,18 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ulna.registry import Registry
+
 Array = NDArray[Any]
 
 
 class Record:
     """A dataclass that can be saved. Its name and its fields' names are part of the stored format."""
 
-    classes: ClassVar[dict[str, type[Record]]] = {}
+    classes: ClassVar[Registry[str, type[Record]]] = Registry()
 
     def __init_subclass__(cls) -> None:
-        known = Record.classes.get(cls.__name__, cls)
-        if known.__module__ != cls.__module__:
-            raise TypeError(f"{known.__module__} already has a record named {cls.__name__}")
-        Record.classes[cls.__name__] = cls
+        Record.classes.add(cls, cls.__name__)
 
     def stored_fields(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore[arg-type]

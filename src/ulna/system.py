@@ -7,11 +7,24 @@ import functools
 import math
 import mmap
 import os
-import time
+import sys
+from collections.abc import Iterator
 from pathlib import Path
+
+from ulna.errors import UnsupportedError
 
 _CPUS = Path("/sys/devices/system/cpu")
 _CGROUP = Path("/sys/fs/cgroup")
+_OTHER_SYSTEMS = {
+    "darwin": "macOS: use a Linux container or virtual machine",
+    "win32": "Windows: use WSL 2 or a Linux container",
+}
+
+
+def require_linux() -> None:
+    """Ulna can be imported anywhere, so that this can say why it does nothing more."""
+    if sys.platform not in ("linux", "android"):
+        raise UnsupportedError(f"Ulna runs only on Linux, and this is {_OTHER_SYSTEMS.get(sys.platform, sys.platform)}")
 
 
 def map_file(path: str | os.PathLike[str]) -> memoryview:
@@ -40,15 +53,20 @@ def usable_processors() -> int:
 def _quota() -> float:
     """The tightest cgroup limit on this process, in cores."""
     quotas = [math.inf]
+    for folder in _control_groups():
+        version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+        quota, _, period = (_read(folder / "cpu.max") or version_1).partition(" ")
+        if quota.isdigit():
+            quotas.append(int(quota) / int(period))
+    return min(quotas)
+
+
+def _control_groups() -> Iterator[Path]:
+    """The folders of this process's cgroups, of either version, and of all that enclose them."""
     for line in _read(Path("/proc/self/cgroup")).splitlines():
         _, controllers, name = line.split(":", 2)
         group = Path(name.lstrip("/"))
-        for folder in (_CGROUP / controllers / level for level in (group, *group.parents)):
-            version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
-            quota, _, period = (_read(folder / "cpu.max") or version_1).partition(" ")
-            if quota.isdigit():
-                quotas.append(int(quota) / int(period))
-    return min(quotas)
+        yield from (_CGROUP / controllers / level for level in (group, *group.parents))
 
 
 @functools.cache
@@ -58,8 +76,9 @@ def level_2_cache_bytes() -> int:
 
 
 def memory_bytes() -> int:
-    """All the memory that the machine has."""
-    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    """The most memory that this process can have: the machine's, or its container's limit if that is less."""
+    limits = (_read(folder / name) for folder in _control_groups() for name in ("memory.max", "memory.limit_in_bytes"))
+    return min([os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def is_private(status: os.stat_result) -> bool:
@@ -86,7 +105,7 @@ def native_functions() -> list[int]:
     return [ctypes.cast(getattr(_libc(), name), ctypes.c_void_p).value or 0 for name in names]
 
 
-MONOTONIC_CLOCK = time.CLOCK_MONOTONIC
+MONOTONIC_CLOCK = 1  # Linux's number for it, on every architecture.
 SEMAPHORE_BYTES = 32
 
 

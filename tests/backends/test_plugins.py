@@ -134,8 +134,8 @@ def test_failing_to_compile_for_a_new_size_stops_nothing(install, caplog):
 
 def test_two_packages_with_one_name(install, example):
     install("rival", "example", "rival:Backend")
-    with pytest.raises(ulna.UnsupportedError, match=r"several packages .*rival:Backend, ulna_example_backend"):
-        ulna.load(network(), backends=["example"])
+    with pytest.raises(ulna.Error, match=r"several packages .*rival:Backend, ulna_example_backend"):
+        ulna.load(network(), backends=["example", "reference"])
 
 
 @pytest.mark.parametrize(

@@ -42,13 +42,15 @@ def test_a_bad_file_is_reported_and_the_rest_run_from_fresh_state():
 
 
 def test_other_inputs_stay_fixed_and_a_note_is_given_once():
-    model = write_echo(Path(), Tensor("float32", (1,), name="k"), Tensor("float32", (1, 2, 2, 1), name="image"))
+    model = write_echo(Path(), Tensor("int8", (1,), 0.5, 0, name="k"), Tensor("float32", (1, 2, 2, 1), name="image"))
     Path("photos").mkdir()
     for name, shade in {"black.png": 0, "white\x1b.png": 255}.items():
         Image.new("L", (2, 2), shade).save(Path("photos", name))
-    outcome = ulna_command("run", model, "image=photos", "in/a.txt")
+    Path("k.txt").write_text("1.0")
+    ulna_command("run", model, "image=photos", "k.txt").assert_refused("--normalize", status=2)
+    outcome = ulna_command("run", model, "image=photos", "k.txt", "--normalize", "signed")
     assert (outcome.status, outcome.err.count("Note: ")) == (0, 1)
-    lines = [line.strip() for line in outcome.out.splitlines() if "float32" not in line]
+    lines = [line.strip() for line in outcome.out.splitlines() if "[1" not in line]
     assert lines == ["photos/black.png", "1", "-1 -1 -1 -1", "photos/white\\x1b.png", "1", "1 1 1 1"]
 
 

@@ -83,7 +83,7 @@ def test_stretching_and_cropping(fed):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ("", PIXELS / 127.5 - 1),
+        ("--normalize signed", PIXELS / 127.5 - 1),
         ("--normalize unit", PIXELS / 255),
         ("--normalize raw --bgr", PIXELS[..., ::-1]),
         ("--normalize imagenet", (PIXELS / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]),
@@ -113,7 +113,7 @@ def test_sizes_that_vary_stay_the_images_own(tmp_path):
 def test_refusals(tmp_path):
     image, model = tmp_path / "image.png", write_echo(tmp_path, Tensor("float32", (1, 4, 5, 3), name="x"))
     Image.fromarray(PIXELS).save(image)
-    assert "-1..1" in ulna_command("run", model, image).err
+    ulna_command("run", model, image).assert_refused("--normalize signed", "unit", "raw", "imagenet", status=2)
     ulna_command("run", model, image, "--mean", "1,2").assert_refused("3 channel(s)")
     ulna_command("run", model, model).assert_refused("is not an image")
     ulna_command("run", write_echo(tmp_path, Tensor("float32", (1, 640), name="x")), image).assert_refused("[1, 640]")

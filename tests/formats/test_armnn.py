@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ulna
+from support import REFUSALS
 from support.armnn_files import Connection, Network, byte, info, real, tensor, uint, uints
 from ulna.formats.armnn import schema
 from ulna.formats.armnn.layers import MAPPINGS
@@ -317,6 +318,6 @@ def test_damage_gives_no_stray_exception():
         damaged[position] ^= 0x81
         try:
             run(damaged, np.int8([[5, 7]]))
-        except ulna.Error:
+        except REFUSALS:
             refused += 1
     assert len(data) / 4 < refused < len(data)

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import ulna
+from support import REFUSALS
 from support.onnx_files import BACKENDS, assert_matches, build, imported, noise, operators
 
 HEADS = """
@@ -237,6 +238,6 @@ def test_no_damaged_byte_raises_a_stray_exception():
         damaged = data[:position] + bytes([data[position] ^ (1 << position % 8)]) + data[position + 1 :]
         try:
             ulna.load(damaged, backends=["reference"])
-        except ulna.Error:
+        except REFUSALS:
             refused += 1
     assert refused > 100

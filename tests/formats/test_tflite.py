@@ -9,9 +9,11 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 import ulna
+from support import REFUSALS
 from support.cases import control
 from support.tflite_files import Layer, Subgraph, Tensor, build, constant, litert, options, pack, write
-from ulna.formats.tflite.metadata import Labels, Metadata, Normalization, read_metadata
+from ulna.formats.metadata import Labels, Metadata, Normalization
+from ulna.formats.tflite.metadata import read_metadata
 
 
 def floats(*shape, name=""):
@@ -190,7 +192,7 @@ def test_damage_anywhere_in_a_file_with_subgraphs_is_an_ulna_error():
             damaged[random.integers(8, len(data))] = random.integers(256)
             try:
                 ulna.load(bytes(damaged), backends=["reference"])
-            except ulna.Error:
+            except REFUSALS:
                 refused += 1
     assert refused > 40
 

@@ -14,6 +14,7 @@ import pytest
 import safetensors
 
 import ulna
+from support import REFUSALS
 from support.tflite_files import Layer, Tensor, write
 from ulna import archive, system
 from ulna import builder as nn
@@ -116,7 +117,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(path, monkeypatch):
 def test_only_a_place_for_a_new_file_is_written(tmp_path):
     source, data = tmp_path / "model.tflite", write(Layer("NEG", [Tensor("float32", (1,))], [Tensor("float32")]))
     source.write_bytes(data)
-    for target, message in [(source, "being converted"), (tmp_path, "regular file"), (tmp_path / "a/b", "No such")]:
+    for target, message in [(source, "will not write over"), (tmp_path, "regular file"), (tmp_path / "a/b", "No such")]:
         with pytest.raises(ulna.Error, match=message):
             ulna.save(source, target)
     assert source.read_bytes() == data
@@ -192,7 +193,7 @@ def test_no_wrong_value_anywhere_gives_a_stray_exception(path):
             archive.write(path, crafted, arrays)
             try:
                 run(path)
-            except ulna.Error:
+            except REFUSALS:
                 refused += 1
     assert refused > 2 * count
 

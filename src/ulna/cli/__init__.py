@@ -14,6 +14,7 @@ from typing import NoReturn
 import click
 
 import ulna
+from ulna import system
 from ulna.cli import commands
 from ulna.text import printable
 
@@ -36,6 +37,7 @@ class Commands(click.Group):
 @click.version_option(ulna.__version__, message="ulna %(version)s")
 def group() -> None:
     """Run trained neural networks."""
+    system.require_linux()
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -48,6 +50,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)
+    except ulna.InternalError as error:
+        log.info("where it happened:", exc_info=True)
+        _fail(f"{error}. --verbose shows where", os.EX_SOFTWARE)
     except ulna.Error as error:
         _fail(str(error))
     except (KeyboardInterrupt, click.Abort):
@@ -60,6 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _fail(f"out of memory. {error}".strip())
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error))
+    except ImportError as error:
+        _fail(f"a package that this command needs is missing or broken: {error}")
     except Exception as error:
         log.info("where it happened:", exc_info=True)
         _fail(f"this is a fault in Ulna; --verbose shows where. {type(error).__name__}: {error}", os.EX_SOFTWARE)

@@ -27,8 +27,8 @@ def inputs_or_noise(
     return arrays | random_inputs([spec for spec in model.inputs if spec.name not in arrays])
 
 
-def checked_destinations(paths: Sequence[Path | None], sources: Sequence[Path]) -> list[Path | None]:
-    checked = [path and checked_destination(path, sources) for path in paths]
+def checked_destinations(paths: Sequence[Path | None], model: Path, others: Sequence[Path] = ()) -> list[Path | None]:
+    checked = [path and checked_destination(path, model, others) for path in paths]
     if repeated := [path for path in checked if path and checked.count(path) > 1]:
         raise Error(f"two results cannot both be written to {repeated[0]}")
     return checked

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from ulna import Error, InputError, archive
+from ulna import Error, InputError, archive, formats
 from ulna.records import Array
 
 
@@ -19,16 +20,9 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path} is not UTF-8 text; save it with that encoding") from error
 
 
-def checked_destination(path: Path, sources: Iterable[Path | None]) -> Path:
+def checked_destination(path: Path, model: Path | None, others: Iterable[Path | None] = ()) -> Path:
     """Where to write `path`, which must not be a file that the command reads. Call it before the work is done."""
-    if path.exists():
-        if not path.is_file():
-            raise Error(f"cannot write {path}: it is not a regular file")
-        if any(source and source.exists() and path.samefile(source) for source in sources):
-            raise Error(f"will not write over {path}, which this command reads")
-    elif not path.parent.is_dir():
-        raise Error(f"cannot write {path}: there is no folder {path.parent}")
-    return path.resolve()
+    return archive.checked_destination(path, itertools.chain(others, formats.files_of(model)))
 
 
 def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from ulna import Error, InputError
+from ulna import Error, InputError, formats
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -21,14 +21,16 @@ def files_in(folder: Path) -> list[Path]:
     return sorted(found)
 
 
-def result_paths(folder: Path, paths: list[Path], output: Path, others: Iterable[Path | None]) -> dict[Path, Path]:
+def result_paths(
+    folder: Path, paths: list[Path], output: Path, model: Path, others: Iterable[Path | None]
+) -> dict[Path, Path]:
     """Where each file's outputs go. The whole name is kept, since a.png and a.jpg may both be there."""
     if output.suffix.lower() == ".npz" or (output.exists() and not output.is_dir()):
         raise Error(f"each file in {folder} gets a .npz file of its own, so --output must be a folder, not {output}")
     if output.resolve().is_relative_to(folder.resolve()):
         raise Error(f"{output} lies within {folder}, where the next run would take the results for inputs")
     results = {path: output / f"{path.relative_to(folder)}.npz" for path in paths}
-    read = {os.path.realpath(path) for path in (*paths, *others) if path}
+    read = {os.path.realpath(path) for path in (*paths, *others, *formats.files_of(model)) if path}
     if clash := next((result for result in results.values() if os.path.realpath(result) in read), None):
         raise Error(f"will not write over {clash}, which this command reads")
     return results

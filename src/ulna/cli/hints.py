@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ulna import Model, ModelError, formats
+from ulna import Model, ModelError, formats, system
 from ulna.cli.images import Normalization
 from ulna.cli.labels import Labels
 from ulna.cli.terminal import note
@@ -22,20 +22,16 @@ class Hints:
 
 
 def read_hints(path: Path, model: Model, signature: str | None) -> Hints:
-    """TFLite's metadata describes the main subgraph's tensors by position, so it says nothing of a signature's."""
-    content = path.read_bytes() if path.is_file() and signature is None else b""
-    # Looking for the name first spares most models the import of the TFLite reader.
-    if b"TFLITE_METADATA" not in content or formats.identify(memoryview(content)) != "tflite":
-        return Hints()
-    from ulna.formats.tflite.metadata import read_metadata
-
+    """A model that came through a pipe cannot be read again, and so gives none."""
     hints = Hints()
+    if not path.is_file():
+        return hints
     try:
-        metadata = read_metadata(memoryview(content))
+        metadata = formats.read_metadata(system.map_file(path), signature)
     except ModelError as error:
         note(f"the model's metadata is ignored: {error}")
         return hints
-    for spec, normalization in zip(model.inputs, metadata.normalizations, strict=True):
+    for spec, normalization in zip(model.inputs, metadata.normalizations, strict=False):
         if normalization:
             hints.normalizations[spec.name] = (normalization.mean, normalization.std)
     for spec, labels in zip(model.outputs, metadata.labels, strict=False):  # Extra outputs have none.

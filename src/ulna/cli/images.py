@@ -12,7 +12,6 @@ import numpy as np
 
 from ulna import InputError, TensorSpec
 from ulna.cli.options import option_group
-from ulna.cli.terminal import note
 from ulna.records import Array
 
 if TYPE_CHECKING:
@@ -135,10 +134,11 @@ class Imaging:
         elif stated:
             mean, std = stated
         else:
-            note(
-                "pixels are scaled to -1..1; if the model was trained otherwise, give --normalize, or --mean and --std"
+            raise click.UsageError(
+                f"the model does not say how to scale pixels for the input {spec}, and a wrong guess gives wrong "
+                "results. Give the range that it was trained on: --normalize signed (-1..1), unit (0..1), "
+                "raw (0..255) or imagenet (ImageNet's statistics), or --mean and --std"
             )
-            mean, std = NORMALIZATIONS["signed"]
         if not {len(mean), len(std)} <= {1, pixels.shape[-1]}:
             raise InputError(f"the input {spec} takes a mean and a std for {pixels.shape[-1]} channel(s)")
         if self.bgr and self.normalize:

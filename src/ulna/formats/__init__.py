@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import importlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol, cast
 
-from ulna import archive
+from ulna import archive, system
 from ulna.errors import ModelError
+from ulna.formats.metadata import Metadata
 from ulna.graph import Graph, Value
 
 if TYPE_CHECKING:
@@ -24,6 +25,12 @@ class Importer(Protocol):
     def read(self, data: memoryview, *, shapes: Shapes, signature: str | None, external: ExternalFiles) -> Graph:
         """The model in data. `shapes` overrides inputs' shapes; `external` gives the files that it names."""
 
+    def read_metadata(self, data: memoryview) -> Metadata:
+        """What the model says about its own use. Only a format in `_METADATA_MARKS` has this."""
+
+    def data_files(self, data: memoryview) -> list[str]:
+        """The other files that the model names. Only ONNX and TFLite have this."""
+
     def resume(self, deferred: Deferred, inputs: Sequence[Value]) -> list[Value]:
         """The outputs of layers that this importer put off, now that their inputs are known."""
 
@@ -36,6 +43,7 @@ _MISTAKES = {
     ),
     rb"PK(\x03\x04|\x05\x06)": "this is a zip archive, not a model: unpack it, or export it to TFLite or ONNX",
     rb"\x1f\x8b\x08": "this is gzip data, not a model: decompress it first",
+    rb"(?s).{4}ORTM": "this is ONNX Runtime's own .ort format: load the .onnx file that it was converted from",
     rb"\x89HDF": "this is an HDF5 file: export the Keras model to TFLite or ONNX",
 }
 """What people pass in place of a model, by how it begins."""
@@ -43,6 +51,8 @@ _MISTAKES = {
 # A protocol buffer has no signature, but writers go by field number: the IR version, else the producer or the graph.
 _ONNX = rb"\x08[^\x00]|\x12|\x3a"
 _SHORTEST_MODEL = 32
+_METADATA_MARKS = {"tflite": rb"TFLITE_METADATA|metadata\.json", "onnx": rb"Ultralytics", "ulna": rb""}
+"""Looking for these first spares most models the import of their reader."""
 
 
 def identify(data: memoryview) -> str:
@@ -76,11 +86,33 @@ def _has_armnn_root(data: memoryview) -> bool:
 
 def open_axes(data: memoryview, signature: str | None) -> dict[str, tuple[int, ...]]:
     """For each input, the axes whose extent in the graph is only an example. Only TFLite has such."""
-    if identify(data) != "tflite":
-        return {}
-    from ulna.formats import tflite
+    match identify(data):
+        case "tflite":
+            from ulna.formats import tflite
 
-    return tflite.open_axes(data, signature)
+            return tflite.open_axes(data, signature)
+        case "ulna":
+            from ulna.formats import ulna
+
+            return ulna.open_axes(data)
+    return {}
+
+
+def read_metadata(data: memoryview, signature: str | None = None) -> Metadata:
+    """Metadata describes the main graph's tensors by position, so it says nothing of a signature's."""
+    format = identify(data)
+    if signature is None and format in _METADATA_MARKS and re.search(_METADATA_MARKS[format], data):
+        return importer(format).read_metadata(data)
+    return Metadata()
+
+
+def files_of(path: Path | None) -> Iterator[Path]:
+    """The model's file and those that hold its data, none of which may be written over. Nothing is read until asked."""
+    if path and path.is_file():
+        yield path
+        data = system.map_file(path)
+        if (format := identify(data)) in ("onnx", "tflite"):
+            yield from (path.parent / location for location in importer(format).data_files(data))
 
 
 def importer(format: str) -> Importer:

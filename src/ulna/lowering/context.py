@@ -14,6 +14,7 @@ from ulna.lowering.expression import Expression, load, result
 from ulna.lowering.primitives import Combiner, Map, Primitive, Reduce, Repeat, Routine, Task
 from ulna.lowering.views import View
 from ulna.ops.windows import Padding
+from ulna.registry import Registry
 
 
 class Context:
@@ -94,7 +95,7 @@ class Context:
 
 
 Rule: TypeAlias = Callable[[Context, Node, Any], View | Sequence[View]]
-RULES: dict[type[Operator], Rule] = {}
+RULES: Registry[type[Operator], Rule] = Registry()
 _Rule = TypeVar("_Rule", bound=Rule)
 
 
@@ -102,7 +103,7 @@ def lowers(*operators: type[Operator]) -> Callable[[_Rule], _Rule]:
     """Register `rule(context, node, operator)`, which returns a view for each of the node's outputs."""
 
     def register(rule: _Rule) -> _Rule:
-        RULES.update(dict.fromkeys(operators, rule))
+        RULES.add(rule, *operators)
         return rule
 
     return register

@@ -3,14 +3,42 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import inspect
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
-from ulna import forking
+from ulna import forking, system
 from ulna.errors import contained
 
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
-@contextlib.contextmanager
-def working_to(task: str) -> Iterator[None]:
+
+class working_to(contextlib.ExitStack):
     """The block raises nothing but an `Error`, and a child that another thread forks never inherits it half done."""
-    with forking.postponed(), contained(task):
-        yield
+
+    def __init__(self, task: str) -> None:
+        super().__init__()
+        self._task = task
+
+    def __enter__(self) -> working_to:
+        system.require_linux()
+        self.enter_context(forking.postponed())
+        self.enter_context(contained(self._task))
+        return self
+
+    def __call__(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        """As a decorator. Arguments that do not fit the function stay the caller's `TypeError`."""
+        signature = inspect.signature(function)
+
+        @functools.wraps(function)
+        def guarded(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+            try:
+                signature.bind(*arguments, **keywords)
+            except TypeError as error:
+                raise TypeError(f"{function.__name__}() {error}") from None
+            with working_to(self._task):
+                return function(*arguments, **keywords)
+
+        return guarded

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ulna import archive
+from ulna import archive, formats
 from ulna.errors import Error
 from ulna.graph import Graph
 from ulna.graph.footprint import check_limits
@@ -70,7 +70,7 @@ def export(
     paths = Path(folder, f"{name}.o"), Path(folder, f"{name}.h")
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
-        object_path, header_path = (_destination(path, source_path) for path in paths)
+        object_path, header_path = (archive.checked_destination(path, formats.files_of(source_path)) for path in paths)
         # Both are complete before either takes its place, since an object does not fit another's header.
         with archive.replacing(object_path) as object_file, archive.replacing(header_path) as header_file:
             for file, content in ((object_file, code), (header_file, header.encode())):
@@ -81,11 +81,3 @@ def export(
     except (OSError, ValueError) as error:
         raise Error(f"cannot write to {os.fspath(folder)}: {getattr(error, 'strerror', error)}") from error
     return paths
-
-
-def _destination(path: Path, source: Path | None) -> Path:
-    if path.exists() and not path.is_file():
-        raise Error(f"cannot write {path}: it is not a regular file")
-    if path.exists() and source and path.samefile(source):
-        raise Error(f"cannot write {path}: it is the model being exported")
-    return Path(os.path.realpath(path))

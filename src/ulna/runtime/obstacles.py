@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from ulna.errors import InputError, UnsupportedError
 from ulna.graph import Graph, Node
 from ulna.graph.dimensions import UndecidableError, collecting_assumptions
+from ulna.graph.refusals import refusal
 from ulna.lowering.lower import lower_alone
 from ulna.ops.control import ControlFlow, Deferred, Opaque
 from ulna.runtime import partition
@@ -20,15 +21,15 @@ def require_exportable(graph: Graph) -> None:
             "an exported model has fixed sizes, so give a shape (--shape NAME=1,2,3) for "
             + " and ".join(map(str, varying))
         )
-    if lines := dict.fromkeys(_obstacles(graph)):
-        raise UnsupportedError("\n".join([f"{len(lines)} layer(s) cannot be exported:", *lines]))
+    if refused := list(_obstacles(graph)):
+        raise refusal("cannot be exported", refused)
 
 
-def _obstacles(graph: Graph) -> Iterator[str]:
+def _obstacles(graph: Graph) -> Iterator[tuple[Node, str]]:
     measured = partition.measured_symbols(graph, set())
     for node in graph.nodes:
         if reason := _reason(node) or (node in measured and "the size of its result depends on data"):
-            yield f"  {', '.join(map(str, partition.sources(node)))} ({reason})"
+            yield node, reason
         for subgraph in node.subgraphs:
             yield from _obstacles(subgraph)
 

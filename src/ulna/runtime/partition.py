@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ulna.backends import Backend
-from ulna.errors import UnsupportedError
 from ulna.graph import Graph, Node, Source, Symbolic, Value
+from ulna.graph.refusals import refusal
 from ulna.ops.control import ControlFlow, Deferred, Opaque
 from ulna.runtime.pipeline import Placement
 
@@ -45,17 +45,17 @@ def sources(node: Node) -> Sequence[Source]:
 
 
 def require_supported(assignments: dict[Node, Assignment]) -> None:
-    """Raise one error that lists every layer without a backend."""
-    lines: dict[str, None] = {}
+    """Raise one error for all the layers without a backend."""
+    refused = []
     for node, assignment in assignments.items():
         if not assignment.backend:
             names_by_reason = defaultdict(list)
             for name, reason in assignment.declined:
                 names_by_reason[reason].append(name)
             reasons = "; ".join(f"{', '.join(names)}: {reason}" for reason, names in names_by_reason.items())
-            lines[f"  {', '.join(map(str, sources(node)))} ({reasons})"] = None
-    if lines:
-        raise UnsupportedError("\n".join([f"{len(lines)} layer(s) cannot run on the chosen backends:", *lines]))
+            refused.append((node, reasons))
+    if refused:
+        raise refusal("cannot run on the chosen backends", refused)
 
 
 def placement(nodes: Sequence[Node], assignments: dict[Node, Assignment]) -> list[Placement]:

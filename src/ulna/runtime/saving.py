@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ulna import formats
-from ulna.errors import Error
+from ulna import archive, formats
+from ulna.errors import Error, ModelError
 from ulna.graph import Graph
+from ulna.runtime.containment import working_to
 from ulna.runtime.loading import checked_shapes, fix_shapes, import_graph, read_source
 
 
+@working_to("save")
 def save(
     source: str | os.PathLike[str] | bytes | Graph,
     path: str | os.PathLike[str],
@@ -33,22 +36,21 @@ def save(
     if not isinstance(path, str | os.PathLike):
         raise Error(f"a model is saved to a path, not to {type(path).__name__}")
     shapes = checked_shapes(shapes or {})
-    original = precious = None
+    original = metadata = source_path = None
     if isinstance(source, Graph):
         graph = fix_shapes(source, shapes)
     else:
         data, source_path = read_source(source)
         graph = import_graph(data, source_path, shapes, signature)
         if formats.identify(data) != "ulna":
-            original, precious = Original(bytes(data), tuple(shapes.items()), signature), source_path
+            original = Original(bytes(data), tuple(shapes.items()), signature)
         elif inner := own_format.original_in(data):
             original = Original(inner.data, tuple((dict(inner.shapes) | shapes).items()), inner.signature)
+        with contextlib.suppress(ModelError):  # Damaged metadata is of no use with the source either.
+            metadata = formats.read_metadata(data, signature)
     try:
-        target = Path(os.path.realpath(path))
-        if target.exists() and not target.is_file():
-            raise Error(f"cannot write {os.fspath(path)}: it is not a regular file")
-        if target.exists() and precious and target.samefile(precious):
-            raise Error(f"cannot write {os.fspath(path)}: it is the model being converted")
-        own_format.write(target, graph, original)
+        # A .ulna file may be saved over itself, since the new one holds all of it.
+        precious = formats.files_of(source_path) if source_path and formats.identify(data) != "ulna" else ()
+        own_format.write(archive.checked_destination(Path(path), precious), graph, original, metadata)
     except (OSError, ValueError) as error:
         raise Error(f"cannot write {os.fspath(path)}: {getattr(error, 'strerror', error)}") from error

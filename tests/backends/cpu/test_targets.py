@@ -105,3 +105,29 @@ def test_a_named_target_gives_the_same_results_from_other_code():
     (spec,) = native.inputs
     x = spec.quantize(np.random.default_rng(0).random(spec.shape))
     np.testing.assert_equal(plain.run(x), native.run(x))
+
+
+TEMPTATIONS = """
+define <16 x i8> @three_way_xor(<16 x i8> %a, <16 x i8> %b, <16 x i8> %c) nounwind {
+  %ab = xor <16 x i8> %a, %b
+  %abc = xor <16 x i8> %ab, %c
+  ret <16 x i8> %abc
+}
+define <8 x i8> @quotients(<8 x i8> %a, <8 x i8> %b) nounwind {
+  %q = sdiv <8 x i8> %a, %b
+  ret <8 x i8> %q
+}
+"""
+
+
+@pytest.mark.parametrize(
+    "target", [t for t in targets.NAMED.values() if t.architecture == "aarch64"], ids=lambda t: t.name
+)
+def test_a_core_brings_no_instruction_that_its_features_lack(target):
+    """Given a core's name, LLVM would use SHA-3's `eor3` and SVE's `sdiv` here."""
+    assert not {"eor3", "ptrue"} & set(llvm.assembly(TEMPTATIONS, *target.machine).split())
+
+
+def test_code_is_still_scheduled_for_its_core():
+    triple, _, features = targets.named("cortex-a55").machine
+    assert len({llvm.assembly(TEMPTATIONS, triple, cpu, features) for cpu in ("cortex-a55", "cortex-a76")}) == 2

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import re
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -40,7 +41,7 @@ def host() -> tuple[str, str, frozenset[str]]:
 def compile_object(text: str, triple: str, cpu: str, features: str) -> bytes:
     """Position-independent machine code for a module of IR."""
     machine = _machine(triple, cpu, features)
-    with _prepared(text, machine) as module:
+    with _prepared(_tuned(text, triple, cpu), machine) as module:
         return machine.emit_object(module)
 
 
@@ -51,7 +52,7 @@ def compile_object_unlocked(text: str, triple: str, cpu: str, features: str) -> 
     This makes the one long call without it.
     """
     native = binding.ffi.lib
-    with _new_machine(triple, cpu, features) as machine, _prepared(text, machine) as module:
+    with _new_machine(triple, cpu, features) as machine, _prepared(_tuned(text, triple, cpu), machine) as module:
         with binding.ffi.OutputString() as problem:
             if not (buffer := native.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, problem)):
                 raise RuntimeError(str(problem))
@@ -62,7 +63,7 @@ def compile_object_unlocked(text: str, triple: str, cpu: str, features: str) -> 
 
 def assembly(text: str, triple: str, cpu: str, features: str) -> str:
     machine = _machine(triple, cpu, features)
-    with _prepared(text, machine) as module:
+    with _prepared(_tuned(text, triple, cpu), machine) as module:
         return machine.emit_assembly(module)
 
 
@@ -101,10 +102,17 @@ def _new_machine(triple: str, cpu: str, features: str) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     target = binding.Target.from_triple(triple)
-    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+    # A 64-bit Arm core's name would bring extensions that are not in `features`, and that nothing checks for.
+    base = "generic" if triple.startswith("aarch64") else cpu
+    return target.create_target_machine(base, features, opt=2, reloc="pic", codemodel="small")
 
 
 _machine = functools.cache(_new_machine)
+
+
+def _tuned(text: str, triple: str, cpu: str) -> str:
+    """Have every function scheduled for the core that `_new_machine` leaves out. That permits no more instructions."""
+    return re.sub(r"(?m)^(define .*) \{$", rf'\1 "tune-cpu"="{cpu}" {{', text) if triple.startswith("aarch64") else text
 
 
 @contextlib.contextmanager

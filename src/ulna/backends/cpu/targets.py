@@ -20,7 +20,10 @@ class Target:
     cpu: str
     """LLVM's name of the core whose pipeline the code is scheduled for."""
     features: frozenset[str]
-    """LLVM's names of the extensions that the code may use. Those that another implies are listed too."""
+    """LLVM's names of the extensions that the code may use, whatever the core, and that an export checks for.
+
+    Those that another implies are listed too.
+    """
     name: str = NATIVE
     found_in: str = ""
     level_2_cache_bytes: int = 256 << 10
@@ -46,13 +49,12 @@ def _features(names: str) -> frozenset[str]:
 
 _SWITCHES = {
     "x86_64": ["+fast-variable-perlane-shuffle"],
-    # A core's name brings SVE with it, which many kernels and hypervisors leave turned off.
-    "aarch64": ["-sve"],
-    # Without this a multiplication by lane and its addition stay apart, and need a register between them.
-    "armv7": ["-slowfpvmlx"],
+    # Without the first a multiplication by lane and its addition stay apart, and need a register between them.
+    # This backend takes a core's extensions with its name, so the one that Linux cannot report is turned off.
+    "armv7": ["-slowfpvmlx", "-mp"],
 }
 
-_X86_V2 = _features("ssse3 sse4.1 sse4.2 popcnt")
+_X86_V2 = _features("sse3 ssse3 sse4.1 sse4.2 popcnt")
 _X86_V3 = _X86_V2 | _features("avx avx2 fma f16c bmi bmi2 lzcnt")
 _AVX512 = _features("avx512f avx512bw avx512cd avx512dq avx512vl")
 _X86_V4 = _X86_V3 | _AVX512

@@ -53,6 +53,11 @@ def listed() -> list[Device]:
     # PoCL links each kernel with the system's linker, and aborts the process if there is none.
     platforms = [platform for platform in platforms if platform.name != pocl.PLATFORM or shutil.which("ld")]
     found = [_described(handle) for platform in platforms for handle in platform.get_devices() if handle.available]
+    if not found and any(p.name == "rusticl" for p in platforms) and not os.environ.get("RUSTICL_ENABLE"):
+        raise NoDeviceError(
+            "there is no OpenCL device, because Mesa's Rusticl offers none until RUSTICL_ENABLE names your GPU's "
+            "driver: set it to panfrost for Mali, v3d for a Raspberry Pi, iris for Intel or radeonsi for AMD"
+        )
     if not found:
         raise NoDeviceError(
             "there is no OpenCL device: install your GPU's OpenCL driver (libmali or mesa-opencl-icd for Mali), "

@@ -6,6 +6,7 @@ from importlib import metadata
 
 from ulna.backends import Backend, Options
 from ulna.backends.plugins.adapter import Adapter
+from ulna.errors import Error
 
 GROUP = "ulna.backends"
 
@@ -17,12 +18,8 @@ def names() -> list[str]:
 
 def create(name: str, options: Options) -> Backend:
     """An installed plug-in. If it is broken, the backend declines every layer with the reason."""
-    entries = metadata.entry_points(group=GROUP, name=name)
-
-    def load() -> object:
-        first, *others = entries
-        if others:
-            raise ImportError(f"several packages have this name: {', '.join(sorted(e.value for e in entries))}")
-        return first.load()
-
-    return Adapter(name, load, options)
+    first, *others = entries = metadata.entry_points(group=GROUP, name=name)
+    if others:
+        rivals = ", ".join(sorted(entry.value for entry in entries))
+        raise Error(f"several packages register the backend {name!r}, so uninstall all but one: {rivals}")
+    return Adapter(name, first.load, options)

@@ -41,13 +41,15 @@ def command(**given: Any) -> None:
     flags = SimpleNamespace(**given)
     tuning = tuning_level(flags.tuning_level), flags.tuning_path
     settings = Settings(present_backends(flags.compute), flags.number_of_threads or None, *tuning)
-    sources = [flags.model_path, *map(Path, (*flags.input_tensor_data, *flags.compare_output))]
-    destinations = [files.checked_destination(Path(name), sources) for name in flags.write_outputs_to_file]
+    sources = list(map(Path, (*flags.input_tensor_data, *flags.compare_output)))
+    destinations = [
+        files.checked_destination(Path(name), flags.model_path, sources) for name in flags.write_outputs_to_file
+    ]
     shapes = _shapes(flags)
     with terminal.waiting(f"Compiling {flags.model_path.name}"):
         model = settings.load(flags.model_path, shapes)
     if flags.visualize_optimized_model:
-        path = files.checked_destination(flags.model_path.with_suffix(".dot"), sources)
+        path = files.checked_destination(flags.model_path.with_suffix(".dot"), flags.model_path, sources)
         reports.write_dot(path, import_graph(*read_source(flags.model_path), shapes, None), settings)
         terminal.note(f"the graph is in {path}")
 

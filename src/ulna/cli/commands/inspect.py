@@ -34,7 +34,7 @@ def command(
 
     The status is 0 also if it will not.
     """
-    dot, optimized_dot = explaining.checked_destinations([dot, optimized_dot], [model_path])
+    dot, optimized_dot = explaining.checked_destinations([dot, optimized_dot], model_path)
     with terminal.waiting(f"Inspecting {model_path.name}"):
         report = ulna.inspect(model_path, **settings)
     for path, optimized in ((dot, False), (optimized_dot, True)):

@@ -46,7 +46,7 @@ def command(
     Inputs are given as for `ulna run`. Those left out are seeded noise.
     """
     files = [InputFile.parse(argument) for argument in inputs]
-    html, trace = explaining.checked_destinations([html, trace], [model_path, *(file.path for file in files)])
+    html, trace = explaining.checked_destinations([html, trace], model_path, [file.path for file in files])
     with options.load(model_path, settings) as model:
         arrays = explaining.inputs_or_noise(files, model, model_path, imaging, settings)
         report = ulna.profile(model, arrays, runs=runs)

@@ -62,17 +62,17 @@ def command(
     """
     input_files = [InputFile.parse(argument) for argument in inputs]
     labels = Labels.read(labels_path) if labels_path else None
-    read = [model_path, labels_path, *(file.path for file in input_files)]
+    read = [labels_path, *(file.path for file in input_files)]
     folder = next((file for file in input_files if file.path.is_dir()), None)
     if any(file is not folder and file.path.is_dir() for file in input_files):
         raise click.UsageError("only one input can be a folder; put the inputs of each run in one .npz file")
     if folder:
         paths = folders.files_in(folder.path)
-        destinations = folders.result_paths(folder.path, paths, output, read) if output else {}
+        destinations = folders.result_paths(folder.path, paths, output, model_path, read) if output else {}
     elif output:
         if output.suffix.lower() != ".npz":
             raise click.BadParameter("the outputs are saved as a .npz file, so name it so", param_hint="--output")
-        output = files.checked_destination(output, read)
+        output = files.checked_destination(output, model_path, read)
 
     with options.load(model_path, settings | {"extra_outputs": extra_output}) as model:
         hints = read_hints(model_path, model, settings.get("signature"))
@@ -164,7 +164,7 @@ def _run_folder(
             report = runner.describe(arrays)
             if destination := destinations.get(path):
                 destination.parent.mkdir(parents=True, exist_ok=True)
-                files.save_arrays(files.checked_destination(destination, []), arrays)
+                files.save_arrays(files.checked_destination(destination, None), arrays)
         if as_json:
             reports.append({"path": str(path)} | report)
         elif "error" not in report:

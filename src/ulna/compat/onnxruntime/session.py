@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ulna import archive
+from ulna import archive, formats
 from ulna.compat.engine import Settings, raising
 from ulna.compat.onnxruntime.description import Description, ModelMetadata, NodeArg, self_contained, type_name
 from ulna.compat.onnxruntime.errors import Fail, InvalidArgument, InvalidProtobuf, NoSuchFile
@@ -92,7 +92,7 @@ class InferenceSession:
         if path.suffix == ".ort":
             raise Fail(f"{path}: Ulna cannot write ONNX Runtime's own format")
         try:
-            with archive.replacing(path) as file:
+            with archive.replacing(archive.checked_destination(path, formats.files_of(self._file))) as file:
                 file.write(self_contained(data, self._file))
         except OSError as error:
             raise Fail(f"cannot write {path}: {error.strerror}") from error

@@ -10,6 +10,8 @@ from ulna.errors import InputError, UnsupportedError
 from ulna.formats import Shapes
 from ulna.formats.external import ExternalFiles
 from ulna.formats.onnx import file, randomness
+from ulna.formats.onnx.about import data_files as data_files
+from ulna.formats.onnx.about import read_metadata as read_metadata
 from ulna.formats.onnx.calls import check_calls
 from ulna.formats.onnx.scope import Library, Scope
 from ulna.graph import Graph, Symbolic, TensorType, Value

@@ -9,6 +9,7 @@ from ulna.formats import Shapes
 from ulna.formats.external import ExternalFiles
 from ulna.formats.tflite.file import File, Signature, StoredTensor
 from ulna.formats.tflite.flow import Flow
+from ulna.formats.tflite.metadata import read_metadata as read_metadata
 from ulna.formats.tflite.state import with_state
 from ulna.formats.tflite.subgraph import SubgraphTranslator
 from ulna.graph import Graph, Value, require
@@ -53,6 +54,10 @@ def open_axes(data: memoryview, signature: str | None) -> dict[str, tuple[int, .
     entry = entry_point(file, signature)
     subgraph = file.subgraph(entry.subgraph)
     return {name: subgraph.tensor(index).open_axes for name, index in entry.inputs}
+
+
+def data_files(data: memoryview) -> list[str]:
+    return []
 
 
 def entry_point(file: File, signature: str | None) -> Signature:

@@ -7,17 +7,17 @@ files in a zip archive at the end of the model. Its few fields that matter here 
 from __future__ import annotations
 
 import io
+import json
 import struct
 import zipfile
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-import numpy as np
 from flatbuffers.number_types import Float32Flags, Uint8Flags
 from flatbuffers.table import Table
 
 from ulna.errors import ModelError
+from ulna.formats.metadata import ULTRALYTICS_PIXELS, Labels, Metadata, Normalization
 from ulna.formats.tflite.file import File, reading
 from ulna.graph import require
 
@@ -28,29 +28,6 @@ _UNIT_KIND, _UNIT_OPTIONS, _NORMALIZATION = 0, 1, 1
 _MEAN, _STD = 0, 1
 _FILE_NAME, _FILE_KIND, _AXIS_LABELS, _VALUE_LABELS = 0, 2, 2, 3
 _LARGEST_LABEL_FILE = 64 << 20
-
-
-@dataclass(frozen=True)
-class Normalization:
-    """The real input is (pixel - mean) / std, for pixels from 0 to 255. There is one entry, or one a channel."""
-
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-
-@dataclass(frozen=True)
-class Labels:
-    names: tuple[str, ...]
-    of_values: bool
-    """Whether the tensor holds class numbers. Otherwise it has a score for each class along an axis."""
-
-
-@dataclass(frozen=True)
-class Metadata:
-    """One entry for each of the model's inputs, and for each of its outputs."""
-
-    normalizations: tuple[Normalization | None, ...]
-    labels: tuple[Labels | None, ...]
 
 
 def read_metadata(data: memoryview) -> Metadata:
@@ -65,19 +42,31 @@ def read_metadata(data: memoryview) -> Metadata:
             tables = _tables(described[0], slot) if described else []
             return [tables[position] if position < len(tables) else None for position in range(len(indices))]
 
+        inputs, outputs = tensors(_SUBGRAPH_INPUTS, subgraph.inputs), tensors(_SUBGRAPH_OUTPUTS, subgraph.outputs)
+        ultralytics = _ultralytics_properties(data)
+        implied = ULTRALYTICS_PIXELS if ultralytics else None
         return Metadata(
-            tuple(tensor and _normalization(tensor) for tensor in tensors(_SUBGRAPH_INPUTS, subgraph.inputs)),
-            tuple(tensor and _labels(tensor, data) for tensor in tensors(_SUBGRAPH_OUTPUTS, subgraph.outputs)),
+            tuple((tensor and _normalization(tensor)) or implied for tensor in inputs),
+            tuple(tensor and _labels(tensor, data) for tensor in outputs),
+            ultralytics,
         )
+
+
+def _ultralytics_properties(data: memoryview) -> dict[str, str]:
+    """Its exporter packs them as JSON. Each becomes the text that it writes into an ONNX file."""
+    try:
+        stored = json.loads(_packed_file(data, "metadata.json") or b"{}")
+    except ValueError:  # Another tool's file of that name.
+        return {}
+    is_theirs = isinstance(stored, dict) and stored.get("author") == "Ultralytics"
+    return {key: str(value) for key, value in stored.items()} if is_theirs else {}
 
 
 def _normalization(tensor: Table) -> Normalization | None:
     for unit in _tables(tensor, _TENSOR_PROCESS_UNITS):
         if _byte(unit, _UNIT_KIND) == _NORMALIZATION and (offset := _offset(unit, _UNIT_OPTIONS)):
             options = Table(unit.Bytes, unit.Indirect(unit.Pos + offset))
-            mean, std = _floats(options, _MEAN) or (0.0,), _floats(options, _STD) or (1.0,)
-            require(np.isfinite(mean + std).all() and all(std), f"cannot normalize with mean {mean} and std {std}")
-            return Normalization(mean, std)
+            return Normalization(_floats(options, _MEAN) or (0.0,), _floats(options, _STD) or (1.0,))
     return None
 
 

@@ -2,38 +2,44 @@
 
 Every later Ulna must open it, so it holds only what has a lasting meaning. A `Deferred` node does not: its
 bookmark is private to one version of an importer. A model that needs one is stored as its `Original` instead,
-whose format is another project's promise, and is imported again each time.
+whose format is another project's promise, and is imported again each time. So is a TFLite model with open axes.
 """
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ulna import archive, formats
-from ulna.errors import Error, ModelError, UnsupportedError
+from ulna.errors import Error, InternalError, ModelError, UnsupportedError
 from ulna.formats import Shapes
 from ulna.formats.external import ExternalFiles
+from ulna.formats.metadata import Metadata
 from ulna.formats.ulna.schema import Original, restore
 from ulna.graph import Graph, Node, Value
+from ulna.graph.refusals import refusal
 from ulna.ops.control import Deferred, Opaque
 from ulna.records import Array, encode
 
 VERSION = 1
 
 
-def write(path: Path, graph: Graph, original: Original | None = None) -> None:
-    """Save a graph. `original` is the file that it was imported from, if any."""
+def write(path: Path, graph: Graph, original: Original | None = None, metadata: Metadata | None = None) -> None:
+    """Save a graph. `original` is the file that it was imported from, if any, and `metadata` is that file's."""
     untranslated = [(node, node.operator) for node in _nodes(graph) if isinstance(node.operator, Opaque)]
-    refused = [(node, operator) for node, operator in untranslated if not (original and type(operator) is Deferred)]
-    if refused:
-        lines = "".join(f"\n  {node}: {operator.reason}" for node, operator in refused)
-        raise UnsupportedError(f"these layers cannot be saved:{lines}")
+    if refused := [(node, op.reason) for node, op in untranslated if not (original and type(op) is Deferred)]:
+        raise refusal("cannot be saved", refused)
+    needs_original = untranslated or (original and any(_open_axes(original).values()))
     arrays: list[Array] = []
-    document = {"version": VERSION, "model": encode(original if untranslated else graph, arrays)}
+    document = {"version": VERSION, "model": encode(original if needs_original else graph, arrays)}
+    if metadata and metadata != Metadata() and not needs_original:
+        document["metadata"] = dataclasses.asdict(metadata)
     try:
         _open(document, arrays, {})
+    except InternalError:
+        raise
     except Error as error:
         raise UnsupportedError(f"this model cannot be saved as one file that opens by itself: {error}") from error
     archive.write(path, document, arrays, durable=True)
@@ -47,8 +53,19 @@ def read(data: memoryview, *, shapes: Shapes, signature: str | None, external: E
 
 def original_in(data: memoryview) -> Original | None:
     """The file that a .ulna file wraps, if it wraps one."""
-    model = _contents(*archive.read(data))
-    return model if isinstance(model, Original) else None
+    return _original(*archive.read(data))
+
+
+def open_axes(data: memoryview) -> dict[str, tuple[int, ...]]:
+    original = original_in(data)
+    return _open_axes(original) if original else {}
+
+
+def read_metadata(data: memoryview) -> Metadata:
+    document, arrays = archive.read(data)
+    if original := _original(document, arrays):
+        return formats.read_metadata(_wrapped(original), original.signature)
+    return Metadata.from_json(document["metadata"]) if "metadata" in document else Metadata()
 
 
 def resume(deferred: Deferred, inputs: Sequence[Value]) -> list[Value]:
@@ -59,12 +76,32 @@ def _open(document: Any, arrays: Sequence[Array], shapes: Shapes) -> Graph:
     model = _contents(document, arrays)
     if isinstance(model, Graph):
         return model
-    data = memoryview(model.data)
-    format = formats.identify(data)
-    if format == "ulna":
+    data, shapes = _wrapped(model), {**dict(model.shapes), **shapes}
+    return formats.importer(formats.identify(data)).read(
+        data, shapes=shapes, signature=model.signature, external=ExternalFiles(None)
+    )
+
+
+def _original(document: Any, arrays: Sequence[Array]) -> Original | None:
+    """This does not go to the trouble of restoring a graph."""
+    match document:
+        case {"model": {"@": "Graph"}}:
+            return None
+    model = _contents(document, arrays)
+    return model if isinstance(model, Original) else None
+
+
+def _wrapped(original: Original) -> memoryview:
+    data = memoryview(original.data)
+    if formats.identify(data) == "ulna":
         raise ModelError("the .ulna file is damaged: it holds another one")
-    shapes = {**dict(model.shapes), **shapes}
-    return formats.importer(format).read(data, shapes=shapes, signature=model.signature, external=ExternalFiles(None))
+    return data
+
+
+def _open_axes(original: Original) -> dict[str, tuple[int, ...]]:
+    """Of the inputs that were given no shape when it was saved."""
+    axes = formats.open_axes(_wrapped(original), original.signature)
+    return {name: axes[name] for name in axes if name not in dict(original.shapes)}
 
 
 def _contents(document: Any, arrays: Sequence[Array]) -> Graph | Original:

@@ -22,6 +22,7 @@ from ulna.ops.regions import RegionAlign
 from ulna.ops.scaled_product import IntegerRounding, ScaledProduct
 from ulna.ops.unary import Function, Unary
 from ulna.records import Array, as_dtype
+from ulna.registry import Registry
 
 _ELEMENTS = {
     "float32": Element(as_dtype("float32")),
@@ -93,11 +94,12 @@ class Maker:
 
 
 Build: TypeAlias = Callable[[Maker], Tensor | Sequence[Tensor]]
-TABLE: dict[str, tuple[Element, Build]] = {}
+TABLE: Registry[str, tuple[Element, Build]] = Registry()
 
 
 def case(name: str, types: Sequence[str], build: Build) -> None:
-    TABLE.update({f"{name}/{type}": (_ELEMENTS[type], build) for type in types})
+    for type in types:
+        TABLE.add((_ELEMENTS[type], build), f"{name}/{type}")
 
 
 def _apply(operator: Operator, *operands: Any) -> list[Tensor]:

@@ -15,7 +15,7 @@ _ARM32_CAPABILITY_BITS = {"neon": 12, "vfp4": 16, "hwdiv-arm": 17}
 
 _EAX, _EBX, _ECX = range(3)
 _CPUID_BITS = {
-    (1, 0, _ECX): {"ssse3": 9, "fma": 12, "sse4.1": 19, "sse4.2": 20, "popcnt": 23, "avx": 28, "f16c": 29},
+    (1, 0, _ECX): {"sse3": 0, "ssse3": 9, "fma": 12, "sse4.1": 19, "sse4.2": 20, "popcnt": 23, "avx": 28, "f16c": 29},
     (7, 0, _EBX): {"bmi": 3, "avx2": 5, "bmi2": 8}
     | {"avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31},
     (7, 0, _ECX): {"avx512vnni": 11},
@@ -23,6 +23,7 @@ _CPUID_BITS = {
     (0x80000001, 0, _ECX): {"lzcnt": 5},
 }
 """By leaf, subleaf and register."""
+_CPUID_PLACES = {name: (place, bit) for place, bits in _CPUID_BITS.items() for name, bit in bits.items()}
 _HAS_XGETBV = 1 << 27
 _SAVES_AVX, _SAVES_AVX512 = 0x06, 0xE6
 
@@ -77,9 +78,11 @@ def _x86_shortfalls(function: Function, features: frozenset[str]) -> Iterator[Va
         function.call("cpuid", INT32, 1, f"i32 {leaf}", f"i32 {subleaf}", registers)
         return (registers + register).load()
 
-    for place, bits in _CPUID_BITS.items():
-        if mask := sum(1 << bit for name, bit in bits.items() if name in features):
-            yield _lacks(cpuid(*place), mask)
+    masks: dict[tuple[int, int, int], int] = defaultdict(int)
+    for place, bit in sorted(_CPUID_PLACES[name] for name in features):
+        masks[place] |= 1 << bit
+    for place, mask in masks.items():
+        yield _lacks(cpuid(*place), mask)
     if "avx" in features:  # The operating system must also save the wide registers.
         yield _lacks(cpuid(1, 0, _ECX), _HAS_XGETBV)
         saved = function.call("llvm.x86.xgetbv", INT64, 1, "i32 0")

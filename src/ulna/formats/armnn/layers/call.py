@@ -17,6 +17,7 @@ from ulna.graph.types import FLOAT32
 from ulna.ops.elementwise import Convert, is_real
 from ulna.ops.layouts import reinterpret, transpose
 from ulna.ops.windows import Window
+from ulna.registry import Registry
 
 CHANNELS_FIRST = ("NCHW", "NCDHW")
 _SIDES = (("Z", "Front", "Back"), ("Y", "Top", "Bottom"), ("X", "Left", "Right"))
@@ -85,7 +86,7 @@ class Call:
 
 
 Mapper: TypeAlias = Callable[[Call], Value | Sequence[Value]]
-MAPPINGS: dict[str, Mapper] = {}
+MAPPINGS: Registry[str, Mapper] = Registry()
 _Mapper = TypeVar("_Mapper", bound=Mapper)
 
 
@@ -93,7 +94,7 @@ def maps(*types: str) -> Callable[[_Mapper], _Mapper]:
     """Register the translation of layer types."""
 
     def register(function: _Mapper) -> _Mapper:
-        MAPPINGS.update(dict.fromkeys(types, function))
+        MAPPINGS.add(function, *types)
         return function
 
     return register

@@ -16,6 +16,7 @@ from ulna.formats.translation import PositionalInputs
 from ulna.graph import Dimension, Value, require
 from ulna.graph.dimensions import UndecidableError
 from ulna.records import Array
+from ulna.registry import Registry
 
 if TYPE_CHECKING:
     from ulna.formats.onnx.scope import Scope
@@ -126,7 +127,7 @@ def _text(value: Any) -> Any:
 
 
 Row: TypeAlias = Callable[[Call], Value | Sequence[Value | None]]
-ROWS: dict[str, Row] = {}
+ROWS: Registry[str, Row] = Registry()
 _Row = TypeVar("_Row", bound=Row)
 
 
@@ -134,7 +135,7 @@ def row(*names: str) -> Callable[[_Row], _Row]:
     """Register the translation of operators, by name. Outside the standard's domain, the domain comes first."""
 
     def register(function: _Row) -> _Row:
-        ROWS.update(dict.fromkeys(names, function))
+        ROWS.add(function, *names)
         return function
 
     return register

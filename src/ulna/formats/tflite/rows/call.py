@@ -18,6 +18,7 @@ from ulna.graph import Element, TensorType, Value, require, required
 from ulna.graph.rewrite import apply
 from ulna.ops.elementwise import Clamp
 from ulna.ops.windows import Window
+from ulna.registry import Registry
 
 if TYPE_CHECKING:
     from ulna.formats.tflite.subgraph import SubgraphTranslator
@@ -88,7 +89,7 @@ class Call(PositionalInputs):
 
 
 Row: TypeAlias = Callable[[Call], Value | Sequence[Value]]
-ROWS: dict[str, Row] = {}
+ROWS: Registry[str, Row] = Registry()
 _Row = TypeVar("_Row", bound=Row)
 
 
@@ -96,7 +97,7 @@ def row(*names: str) -> Callable[[_Row], _Row]:
     """Register the translation of builtin operators, or custom ones, by name."""
 
     def register(function: _Row) -> _Row:
-        ROWS.update(dict.fromkeys(names, function))
+        ROWS.add(function, *names)
         return function
 
     return register
