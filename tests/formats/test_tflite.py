@@ -12,6 +12,7 @@ import ulna
 from support import REFUSALS
 from support.cases import control
 from support.tflite_files import Layer, Subgraph, Tensor, build, constant, litert, options, pack, write
+from ulna import formats
 from ulna.formats.metadata import Labels, Metadata, Normalization
 from ulna.formats.tflite.metadata import read_metadata
 
@@ -237,3 +238,15 @@ def test_metadata():
     assert read_metadata(memoryview(flattening([6]))) == Metadata((None,), (None,))
     with pytest.raises(ulna.ModelError, match="damaged"):
         read_metadata(memoryview(bytes(with_metadata("labels.txt")).replace(b"red fox", b"red fax")))
+
+
+def test_a_saved_model_keeps_its_metadata(tmp_path):
+    ulna.save(data := with_metadata("labels.txt"), path := tmp_path / "model.ulna")
+    assert formats.read_metadata(memoryview(path.read_bytes())) == read_metadata(data)
+
+
+def test_ultralytics_packs_its_metadata_as_json():
+    with zipfile.ZipFile(stream := io.BytesIO(flattening([6])), "a") as archive:
+        archive.writestr("metadata.json", '{"author": "Ultralytics", "stride": 32}')
+    metadata = formats.read_metadata(stream.getbuffer())
+    assert (metadata.normalizations, metadata.ultralytics["stride"]) == ((Normalization((0,), (255,)),), "32")

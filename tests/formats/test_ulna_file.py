@@ -117,7 +117,11 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(path, monkeypatch):
 def test_only_a_place_for_a_new_file_is_written(tmp_path):
     source, data = tmp_path / "model.tflite", write(Layer("NEG", [Tensor("float32", (1,))], [Tensor("float32")]))
     source.write_bytes(data)
-    for target, message in [(source, "will not write over"), (tmp_path, "regular file"), (tmp_path / "a/b", "No such")]:
+    for target, message in [
+        (source, "will not write over"),
+        (tmp_path, "regular file"),
+        (tmp_path / "a/b", "no folder"),
+    ]:
         with pytest.raises(ulna.Error, match=message):
             ulna.save(source, target)
     assert source.read_bytes() == data

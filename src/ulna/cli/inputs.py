@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import re
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from ulna import InputError, TensorSpec
-from ulna.cli.files import read_text
 from ulna.cli.images import Imaging, Normalization
+from ulna.cli.number_files import read_numbers
 from ulna.cli.terminal import note
 from ulna.graph.types import is_float
 from ulna.records import Array
@@ -62,7 +61,7 @@ def read_inputs(
         if not isinstance(item, Path):
             arrays[name] = _fitted(item, spec)
         elif item.suffix.lower() in (".txt", ".csv", ".tsv"):
-            arrays[name] = _fitted(_read_numbers(item, spec), spec)
+            arrays[name] = _fitted(read_numbers(item, spec), spec)
         else:
             arrays[name] = imaging.read(item, spec, stated.get(name))
     return arrays
@@ -87,38 +86,6 @@ def _items(file: InputFile, input_count: int) -> list[tuple[str | None, Array | 
             raise InputError(f"{file.path} has no array {file.name!r}, only {list(members)}")
         return [(file.name, members[file.name])]
     return [(None if re.fullmatch(r"arr_\d+", name) else name, array) for name, array in members.items()]
-
-
-def _read_numbers(path: Path, spec: TensorSpec) -> Array:
-    """Numbers in row-major order. Whole numbers are stored values, and others are real ones."""
-    words = list(_words(path))
-    is_whole = all(re.fullmatch(r"[-+]?\d+", word) for word in words)
-    try:
-        numbers = np.array(words, np.int64 if is_whole and not is_float(spec.dtype) else np.float64)
-    except (ValueError, OverflowError) as error:
-        raise InputError(f"{path} must hold only numbers: {error}") from error
-    varying = [axis for axis, extent in enumerate(spec.shape) if isinstance(extent, str)]
-    shape = [1 if isinstance(extent, str) else extent for extent in spec.shape]
-    if varying:
-        shape[varying[-1]] = numbers.size // max(math.prod(shape), 1)
-    if not numbers.size or numbers.size != math.prod(shape):
-        raise InputError(f"the {numbers.size} numbers in {path} do not fill the input {spec}")
-    return numbers.reshape(shape)
-
-
-def _words(path: Path) -> Iterator[str]:
-    """A decimal comma or an empty cell would shift the numbers after it, which an input of any length would hide."""
-    for number, line in enumerate(read_text(path).replace("\u2212", "-").splitlines(), 1):
-        if comma := re.search(r'"[^",]*\d,\d[^"]*"', line) or (
-            re.search(r"\d(\s*;\s*|\s+)[-+]?\d", line) and re.search(r"[-+\d.]*\d,\d+", line)
-        ):
-            raise InputError(
-                f"{path}, line {number}: {comma[0]} may be one number or two. "
-                "Write decimals with a point, and use one kind of separator"
-            )
-        if re.search(r"(^|[,;])\s*[,;]\s*[^\s,;]", line):
-            raise InputError(f"{path}, line {number}: a cell is empty")
-        yield from re.findall(r'[^\s,;\[\]"]+', line)
 
 
 def _fitted(array: Array, spec: TensorSpec) -> Array:
