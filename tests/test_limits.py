@@ -14,13 +14,13 @@ from support.tflite_files import Layer, Subgraph, Tensor, build, constant, optio
 from ulna import builder as nn
 from ulna.backends.cpu import llvm
 from ulna.backends.cpu.program import CpuProgram
+from ulna.compiler import pipelines as compiling
 from ulna.lowering import safety
 from ulna.lowering.expression import coordinate, load
 from ulna.lowering.primitives import Map, Repeat, Task
 from ulna.lowering.views import View
 from ulna.ops.movement import Broadcast
 from ulna.passes import optimize
-from ulna.runtime import compiling
 
 on_both_backends = pytest.mark.parametrize("backend", ["reference", "cpu"])
 

@@ -6,11 +6,12 @@ The names exported here are the public surface. Every submodule is private unles
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ulna.compiler.exporting import export
+from ulna.compiler.saving import save
 from ulna.errors import Error, InputError, InternalError, ModelError, UnsupportedError
 from ulna.graph import Graph, Quantization
-from ulna.runtime import Model, Placement, TensorSpec, load
-from ulna.runtime.exporting import export
-from ulna.runtime.saving import save
+from ulna.loading import load
+from ulna.runtime import Model, Placement, TensorSpec
 
 if TYPE_CHECKING:
     from ulna import builder, compute

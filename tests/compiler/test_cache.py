@@ -17,9 +17,8 @@ import ulna
 from support import ROOT
 from support.command_line import ulna_command
 from support.tflite_files import Layer, Tensor, constant, write
-from ulna import cache, system
+from ulna import cache, loading, system
 from ulna.backends.reference import ReferenceBackend
-from ulna.runtime import loading
 
 X = np.float32([[1, 2, 3]])
 

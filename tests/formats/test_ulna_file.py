@@ -18,9 +18,9 @@ from support import REFUSALS
 from support.tflite_files import Layer, Tensor, write
 from ulna import archive, system
 from ulna import builder as nn
+from ulna.compiler.sources import import_graph
 from ulna.formats.ulna.schema import field_types, storable_classes
 from ulna.records import Choice
-from ulna.runtime.loading import import_graph
 
 HERE = Path(__file__).parent
 NAMES = HERE / "stored_names.txt"

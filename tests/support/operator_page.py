@@ -12,6 +12,8 @@ import numpy as np
 from support import ROOT
 from support.cases import all_cases
 from ulna import Error, Quantization, backends
+from ulna.compiler import partition
+from ulna.compiler.sources import import_graph
 from ulna.formats.armnn.layers import MAPPINGS as ARMNN_LAYERS
 from ulna.formats.onnx.rows import ROWS as ONNX_ROWS
 from ulna.formats.tflite.rows import ROWS as TFLITE_ROWS
@@ -19,8 +21,6 @@ from ulna.graph import Element, Node, Operator, Value
 from ulna.lowering.context import RULES
 from ulna.ops.control import ControlFlow, Opaque
 from ulna.records import Record, transform
-from ulna.runtime import partition
-from ulna.runtime.loading import import_graph
 
 PAGE = ROOT / "docs/operators.md"
 TYPES = {

@@ -9,13 +9,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
-from ulna import cache, limits
+from ulna import cache, limits, loading
 from ulna.backends import TUNING_LEVELS, Backend, Options, create
+from ulna.compiler.pipelines import compile_model
+from ulna.compiler.sources import read_source
 from ulna.errors import Error
 from ulna.formats import Shapes
 from ulna.graph import Graph
-from ulna.runtime import Model, loading
-from ulna.runtime.containment import working_to
+from ulna.guard import guarded
+from ulna.options import backends_for
+from ulna.runtime import Model
 
 _Item = TypeVar("_Item")
 
@@ -35,12 +38,12 @@ class Settings:
         return loading.load(source, shapes=shapes, **asdict(self))
 
     def create_backends(self) -> list[Backend]:
-        return loading.backends_for(asdict(self) | {"target": "native", "float16": False, "device": None})
+        return backends_for(asdict(self) | {"target": "native", "float16": False, "device": None})
 
     def load_part(self, data: bytes, part: object, translate: Callable[[], Graph]) -> Model:
         """Load a graph that is not the whole file. `data` and the `repr` of `part` must determine it."""
         backends = self.create_backends()
-        compiled = remembered(data, (part, identity(backends)), lambda: loading.compile_model(translate(), backends))
+        compiled = remembered(data, (part, identity(backends)), lambda: compile_model(translate(), backends))
         return Model(compiled, backends)
 
 
@@ -49,7 +52,7 @@ def identity(backends: Iterable[Backend]) -> list[tuple[str, Options, str | None
     return [(backend.name, backend.options, backend.fingerprint()) for backend in backends]
 
 
-@working_to("load")
+@guarded("load")
 def remembered(data: bytes | memoryview, question: object, answer: Callable[[], _Item]) -> _Item:
     """An answer about a file, from the disk cache if it is there. Lists come back as tuples."""
     key = cache.key(memoryview(data), repr((question, limits.in_force())))
@@ -59,7 +62,7 @@ def remembered(data: bytes | memoryview, question: object, answer: Callable[[], 
 
 
 def read_file(path: Any) -> bytes:
-    return bytes(loading.read_source(os.fsdecode(path))[0])
+    return bytes(read_source(os.fsdecode(path))[0])
 
 
 def is_present(armnn_name: str) -> bool:

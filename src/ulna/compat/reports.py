@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ulna.compat.engine import ARMNN_NAMES, Settings
+from ulna.compiler.partition import sources
+from ulna.compiler.pipelines import Compiler, compile_model
 from ulna.errors import Error
 from ulna.graph import Graph, Value
 from ulna.insight.layers import Imported, label
 from ulna.insight.profiling import elapsed_shares
 from ulna.insight.recording import Recording, RecordingBackend
 from ulna.insight.watching import LayerOutput
+from ulna.options import backends_for
 from ulna.records import Array
 from ulna.runtime import Model
-from ulna.runtime.compiling import Compiler
-from ulna.runtime.loading import backends_for, compile_model
 from ulna.runtime.model import origin_of
-from ulna.runtime.partition import sources
 from ulna.text import printable
 
 _WORKLOAD_PREFIXES = {"reference": "Ref", "cpu": "Neon", "opencl": "Cl"}

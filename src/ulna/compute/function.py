@@ -13,13 +13,14 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ulna import builder
 from ulna.builder.steps import element, step
+from ulna.compiler.pipelines import placed
 from ulna.errors import Error, InputError, ModelError
 from ulna.graph import Graph, Quantization, require
 from ulna.graph.types import DType
+from ulna.loading import load
+from ulna.options import checked_options, create_backends
 from ulna.records import Array
-from ulna.runtime import Model, Placement, load
-from ulna.runtime.compiling import placed
-from ulna.runtime.loading import checked_options, create_backends
+from ulna.runtime import Model, Placement
 
 _BACKENDS = ("cpu", "reference")
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping
 
+from ulna.compiler.partition import Assignment
 from ulna.graph import Graph, Node, Value
 from ulna.insight.layers import label
 from ulna.ops.control import Deferred
-from ulna.runtime.partition import Assignment
 from ulna.text import printable
 
 LAYERS_NAMED = 6

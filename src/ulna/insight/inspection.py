@@ -10,20 +10,20 @@ from typing import Any
 
 from ulna.backends import Backend
 from ulna.backends.cpu.plan import Plan
+from ulna.compiler import partition
+from ulna.compiler.pipelines import Compiler
+from ulna.compiler.stages import Compiled, Steered
 from ulna.graph import Dimension, Graph, Node, Source, TensorType
 from ulna.graph.dimensions import collecting_assumptions
 from ulna.graph.footprint import check_limits
+from ulna.guard import guarded
 from ulna.insight.arenas import Arena
 from ulna.insight.dot import draw
 from ulna.insight.layers import Imported, all_nodes, label, multiply_adds
 from ulna.ops.control import Deferred
-from ulna.runtime import partition
-from ulna.runtime.compiling import Compiler
-from ulna.runtime.containment import working_to
-from ulna.runtime.loading import backends_for
+from ulna.options import backends_for
 from ulna.runtime.model import TensorSpec, describe
 from ulna.runtime.pipeline import Pipeline
-from ulna.runtime.stages import Compiled, Steered
 
 RUNS, REMOVED, LATE, UNSUPPORTED = "runs", "removed", "late", "unsupported"
 
@@ -84,7 +84,7 @@ class Inspection:
         }
 
 
-@working_to("inspect")
+@guarded("inspect")
 def inspect(
     source: str | os.PathLike[str] | bytes | Graph,
     *,

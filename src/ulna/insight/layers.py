@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ulna.compiler.intermediates import listed, with_extra_outputs
+from ulna.compiler.sources import fix_shapes, read_graph, read_source
 from ulna.formats.listing import Listing, NamedTensor
 from ulna.graph import Dimension, Graph, Node, Source, Value
 from ulna.graph.dimensions import product
+from ulna.guard import guarded
 from ulna.ops.control import Opaque
 from ulna.ops.linear import SumOfProducts, TransposedConvolution
 from ulna.ops.recurrent import Operands, Recurrent
-from ulna.runtime import loading
-from ulna.runtime.containment import working_to
-from ulna.runtime.intermediates import listed, with_extra_outputs
+from ulna.options import checked_shapes
 from ulna.runtime.origin import Origin
 
 
@@ -25,11 +26,11 @@ class Imported:
     listing: Listing
 
     @classmethod
-    @working_to("read")
+    @guarded("read")
     def of(cls, source: Any, shapes: Mapping[str, Any] | None, signature: str | None) -> Imported:
-        shapes = loading.checked_shapes(shapes or {})
+        shapes = checked_shapes(shapes or {})
         graph, listing = listed(_reader(source, shapes, signature))
-        return cls(loading.fix_shapes(graph, shapes), listing)
+        return cls(fix_shapes(graph, shapes), listing)
 
     @classmethod
     def again(cls, origin: Origin) -> Imported:
@@ -61,14 +62,14 @@ class Imported:
 def _reader(source: Any, shapes: Mapping[str, Any], signature: str | None) -> Callable[[], Graph]:
     if isinstance(source, Graph):
         return lambda: source
-    return functools.partial(loading.read_graph, *loading.read_source(source), shapes, signature)
+    return functools.partial(read_graph, *read_source(source), shapes, signature)
 
 
 def graph_of(origin: Origin, shapes: Mapping[str, Any]) -> Graph:
     """What `load` would compile, with these shapes as well."""
     shapes = {**origin.options["shapes"], **shapes}
     read = _reader(origin.source, shapes, origin.options["signature"])
-    return loading.fix_shapes(with_extra_outputs(read, origin.options["extra_outputs"]), shapes)
+    return fix_shapes(with_extra_outputs(read, origin.options["extra_outputs"]), shapes)
 
 
 def all_nodes(graph: Graph) -> Iterator[Node]:

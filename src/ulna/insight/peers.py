@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from ulna import formats
+from ulna.compiler.sources import read_source
 from ulna.errors import Error
 from ulna.formats.listing import NamedTensor
 from ulna.graph import Graph
 from ulna.records import Array
-from ulna.runtime.loading import read_source
 from ulna.runtime.origin import Origin
 
 PEERS = {

@@ -17,16 +17,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ulna.backends.cpu import CpuBackend
+from ulna.compiler.pipelines import compile_model
 from ulna.errors import Error
 from ulna.graph import Source
+from ulna.guard import guarded
 from ulna.insight.arenas import Arena
 from ulna.insight.layers import all_nodes, graph_of, label, multiply_adds
 from ulna.insight.peak import peak_gops
 from ulna.insight.recording import PARTITION, Event, Recording, RecordingBackend
+from ulna.loading import load
+from ulna.options import backends_for
 from ulna.records import Array
-from ulna.runtime import Model, load
-from ulna.runtime.containment import working_to
-from ulna.runtime.loading import backends_for, compile_model
+from ulna.runtime import Model
 from ulna.runtime.model import named_inputs, origin_of
 
 _NO_LAYER = Source("(copy)", "copy")
@@ -123,7 +125,7 @@ def profile(model: Model, inputs: Mapping[str, ArrayLike] | ArrayLike, *, runs: 
 
     recordings: list[Recording] = []
     wrapped = [RecordingBackend(backend, recordings) for backend in backends]
-    with working_to("profile"):
+    with guarded("profile"):
         twin = Model(compile_model(graph, wrapped), wrapped)
     with twin:
         for _ in range(runs + 1):

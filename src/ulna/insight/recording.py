@@ -14,12 +14,12 @@ from typing import NamedTuple
 from ulna.backends import Backend, Program, Support
 from ulna.backends.cpu.program import CpuProgram
 from ulna.backends.reference import ReferenceProgram
+from ulna.compiler.partition import sources
 from ulna.graph import Graph, Node, Source
 from ulna.graph.dimensions import Sizes, substitute
 from ulna.graph.rewrite import specialize
 from ulna.insight.layers import label, multiply_adds
 from ulna.records import Array
-from ulna.runtime.partition import sources
 
 PARTITION = "(partition)"
 """The operator of a made-up layer, which stands for several that can only be timed together."""

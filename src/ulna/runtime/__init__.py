@@ -1,7 +1,6 @@
 """Loading and running models. A warm start imports no importer, operator, pass or code generator."""
 
-from ulna.runtime.loading import load
 from ulna.runtime.model import Model, TensorSpec
 from ulna.runtime.pipeline import Placement
 
-__all__ = ["Model", "Placement", "TensorSpec", "load"]
+__all__ = ["Model", "Placement", "TensorSpec"]

@@ -9,7 +9,6 @@ from typing import Any
 
 from ulna.errors import ModelError
 from ulna.graph import Graph
-from ulna.runtime.stages import Sealed
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,8 @@ class Origin:
         """A file travels as its content, since the receiver may be another machine. One of several cannot."""
         source = self.source
         if isinstance(source, Graph):  # Pickling its nodes would recurse as deep as the network is.
+            from ulna.compiler.stages import Sealed
+
             return Sealed(source).stored_fields()
         if isinstance(self.held, ModelFile) and not self.held.reads_others:
             return self.held.path.read_bytes()
@@ -60,6 +61,7 @@ class Origin:
 
 
 def unpickle(source: Any, options: Mapping[str, Any]) -> Any:
-    from ulna.runtime.loading import load
+    from ulna.compiler.stages import Sealed
+    from ulna.loading import load
 
     return load(Sealed.from_stored_fields(source).graph if isinstance(source, dict) else source, **options)

@@ -14,7 +14,7 @@ from ulna.graph.dimensions import Sizes
 from ulna.records import Array, Record
 
 if TYPE_CHECKING:
-    from ulna.runtime.stages import Work
+    from ulna.compiler.stages import Work
 
 Runner: TypeAlias = Callable[[Sequence[Array], Sizes], list[Array]]
 

@@ -20,6 +20,7 @@ from support.tflite_files import Layer, Tensor, constant, write
 from ulna.backends import Options
 from ulna.backends.opencl import OpenclBackend, devices, pocl, tuner
 from ulna.backends.opencl.tiling import Tiling
+from ulna.compiler.sources import import_graph
 from ulna.graph import Element, Graph, Node, placeholder
 from ulna.graph.dimensions import symbol
 from ulna.ops.linear import MatMul
@@ -153,7 +154,7 @@ def test_the_tuner_saves_the_fastest_tiling_and_measures_once(baseline, tmp_path
     for level in ("rapid", "rapid", "off"):  # From the cache, then twice from the file.
         ulna.load(DENSE, backends=["opencl"], tuning=level, tuning_file=path)
         assert (len(tried), entries()) == (1, saved)
-    graph = ulna.runtime.loading.import_graph(memoryview(bytes(DENSE)), None, {}, None)
+    graph = import_graph(memoryview(bytes(DENSE)), None, {}, None)
     (launch,) = OpenclBackend(Options(tuning_file=str(path))).compile(graph).plan.launches
     assert (launch.items, launch.group) == (fastest.items, fastest.group)
     ulna.load(DENSE, backends=["opencl"], tuning="normal", tuning_file=path)

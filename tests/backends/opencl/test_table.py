@@ -6,8 +6,8 @@ import ulna
 from support.cases import all_cases
 from support.opencl_devices import baseline  # noqa: F401
 from support.tflite_files import litert
+from ulna.compiler.sources import import_graph
 from ulna.graph import Graph
-from ulna.runtime.loading import import_graph
 
 CASES = all_cases()
 BATCHES = 24

@@ -23,10 +23,10 @@ from ulna.cli.execute_network import text_files
 from ulna.cli.execute_network.flags import FLAGS
 from ulna.compat import reports
 from ulna.compat.engine import Settings, present_backends, tuning_level
+from ulna.compiler.sources import import_graph, read_source
 from ulna.insight.peers import run_peer
 from ulna.insight.watching import LayerOutput
 from ulna.records import Array
-from ulna.runtime.loading import import_graph, read_source
 from ulna.runtime.model import origin_of
 
 Arrays = Mapping[str, Array]

@@ -21,10 +21,10 @@ from ulna.compat.onnxruntime.description import Description, ModelMetadata, Node
 from ulna.compat.onnxruntime.errors import Fail, InvalidArgument, InvalidProtobuf, NoSuchFile
 from ulna.compat.onnxruntime.options import RunOptions, SessionOptions
 from ulna.compat.onnxruntime.values import IOBinding, OrtValue
+from ulna.compiler.sources import read_source
 from ulna.errors import Error, InputError
 from ulna.records import Array
 from ulna.runtime import Model
-from ulna.runtime.loading import read_source
 
 PROVIDER = "CPUExecutionProvider"
 _SHAPES_KEPT = 16

@@ -17,8 +17,8 @@ from ulna.formats.armnn import network as plain
 from ulna.formats.armnn import translate
 from ulna.formats.armnn.file import modern_depthwise_weights
 from ulna.graph import Element, Graph, Value, require
+from ulna.guard import guarded
 from ulna.records import Array
-from ulna.runtime.containment import working_to
 
 
 class Binding(NamedTuple):
@@ -60,7 +60,7 @@ def _binding(id: int, name: str, value: Value, declared: Sequence[int | None] | 
     return Binding(id, name, TensorInfo.of(value.element, shape))
 
 
-@working_to("read")
+@guarded("read")
 def bind_network(network: plain.Network, **rest: Any) -> BoundModel:
     ids = []
     for side, numbers in (("Input", network.inputs), ("Output", network.outputs)):

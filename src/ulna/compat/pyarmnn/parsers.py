@@ -13,11 +13,12 @@ from ulna.compat.pyarmnn.bindings import Binding, BoundModel, bind_network
 from ulna.compat.pyarmnn.network import INetwork
 from ulna.compat.pyarmnn.options import TfLiteParserOptions
 from ulna.compat.pyarmnn.tensors import TensorInfo
+from ulna.compiler.sources import import_graph
 from ulna.errors import InputError
 from ulna.formats.armnn.file import read_network
 from ulna.graph import require
 from ulna.ops.control import Opaque
-from ulna.runtime.loading import checked_shapes, import_graph
+from ulna.options import checked_shapes
 
 __all__ = ["ICaffeParser", "IDeserializer", "IOnnxParser", "ITfLiteParser", "ITfParser"]
 

@@ -11,7 +11,7 @@ from ulna.compat.engine import raising, read_file
 from ulna.compat.tflite.native import require_tested
 from ulna.compat.tflite.options import parse
 from ulna.compat.tflite.takeover import Takeover
-from ulna.runtime.loading import import_graph
+from ulna.compiler.sources import import_graph
 
 
 class Delegate:

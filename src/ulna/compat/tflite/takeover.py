@@ -15,13 +15,13 @@ from ulna.compat.engine import Settings, identity, remembered
 from ulna.compat.tflite import native
 from ulna.compat.tflite.native import Context, integers
 from ulna.compat.tflite.options import DelegateOptions
+from ulna.compiler.partition import require_supported
+from ulna.compiler.pipelines import Compiler
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.tflite.file import Subgraph, enumeration
 from ulna.formats.tflite.parts import Parts, open_file
 from ulna.graph import Graph
 from ulna.runtime import Model
-from ulna.runtime.compiling import Compiler
-from ulna.runtime.partition import require_supported
 
 log = logging.getLogger("ulna")
 

@@ -20,13 +20,13 @@ import numpy as np
 from ulna import backends, plugin
 from ulna.backends import Options
 from ulna.backends.plugins.adapter import Adapter
+from ulna.compiler.pipelines import compile_graph
 from ulna.errors import Error, UnsupportedError
 from ulna.graph import Graph
 from ulna.graph.evaluate import evaluate
 from ulna.graph.types import is_float
 from ulna.plugin.testing.table import TABLE, Maker
 from ulna.records import Array
-from ulna.runtime.compiling import compile_graph
 
 __all__ = ["CASES", "Outcome", "check"]
 

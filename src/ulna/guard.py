@@ -15,14 +15,14 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-class working_to(contextlib.ExitStack):
+class guarded(contextlib.ExitStack):
     """The block raises nothing but an `Error`, and a child that another thread forks never inherits it half done."""
 
     def __init__(self, task: str) -> None:
         super().__init__()
         self._task = task
 
-    def __enter__(self) -> working_to:
+    def __enter__(self) -> guarded:
         system.require_linux()
         self.enter_context(forking.postponed())
         self.enter_context(contained(self._task))
@@ -33,12 +33,12 @@ class working_to(contextlib.ExitStack):
         signature = inspect.signature(function)
 
         @functools.wraps(function)
-        def guarded(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+        def call(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
             try:
                 signature.bind(*arguments, **keywords)
             except TypeError as error:
                 raise TypeError(f"{function.__name__}() {error}") from None
-            with working_to(self._task):
+            with guarded(self._task):
                 return function(*arguments, **keywords)
 
-        return guarded
+        return call

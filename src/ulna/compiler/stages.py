@@ -19,8 +19,8 @@ from ulna.forking import cached_property
 from ulna.graph import Graph, Node, Symbolic, Value
 from ulna.graph.dimensions import Sizes, substitute
 from ulna.graph.rewrite import specialize
+from ulna.guard import guarded
 from ulna.records import Array, Record, decode, encode
-from ulna.runtime.containment import working_to
 from ulna.runtime.pipeline import Pipeline, Runner
 
 SPECIALIZATIONS_KEPT = 16
@@ -87,8 +87,8 @@ class Compiled(Work):
                 return program.run
             assert subgraph
             try:
-                with working_to("compile"):
-                    from ulna.runtime.compiling import compile_graph
+                with guarded("compile"):
+                    from ulna.compiler.pipelines import compile_graph
 
                     # The backend may decline at these sizes what it took in general, which leaves it to the next.
                     remaining = backends[backends.index(backend) :]
@@ -140,7 +140,7 @@ class Resumed(Work):
             for other_shapes, values, runner in recent.copy():
                 if shapes == other_shapes and all(inputs[i].tobytes() == data for i, data in values.items()):
                     return runner(inputs, {})
-            with working_to("compile"):
+            with guarded("compile"):
                 values, runner = self._compile(inputs, backends)
             recent.appendleft((shapes, values, runner))
             return runner(inputs, {})
@@ -148,8 +148,8 @@ class Resumed(Work):
         return run
 
     def _compile(self, inputs: Sequence[Array], backends: Sequence[Backend]) -> tuple[dict[int, bytes], Runner]:
+        from ulna.compiler.pipelines import compile_graph
         from ulna.formats.translation import Probe
-        from ulna.runtime.compiling import compile_graph
 
         graph = self.node.graph
         (node,) = graph.nodes

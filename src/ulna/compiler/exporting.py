@@ -8,16 +8,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ulna import archive, formats
+from ulna.compiler.sources import fix_shapes, import_graph, read_source
 from ulna.errors import Error
 from ulna.graph import Graph
 from ulna.graph.footprint import check_limits
-from ulna.runtime.containment import working_to
-from ulna.runtime.loading import checked_options, checked_shapes, fix_shapes, import_graph, read_source
+from ulna.guard import guarded
+from ulna.options import checked_options, checked_shapes
 
 MOST_THREADS = 256
 
 
-@working_to("export")
+@guarded("export")
 def export(
     source: str | os.PathLike[str] | bytes | Graph,
     folder: str | os.PathLike[str],
@@ -45,8 +46,8 @@ def export(
     """
     from ulna.backends.cpu import selection, targets
     from ulna.backends.cpu.export import compile_files
+    from ulna.compiler.obstacles import require_exportable
     from ulna.passes import optimize
-    from ulna.runtime.obstacles import require_exportable
 
     if not isinstance(folder, str | os.PathLike):
         raise Error(f"a model is exported to a folder's path, not to {type(folder).__name__}")

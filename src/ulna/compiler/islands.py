@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ulna.compiler.partition import Assignment, is_steered_by_runtime, partition
 from ulna.graph import Graph, Node
 from ulna.ops.linear import SumOfProducts
 from ulna.ops.recurrent import Recurrent
-from ulna.runtime.partition import Assignment, is_steered_by_runtime, partition
 
 LARGEST_ISLAND = 4
 """In nodes."""

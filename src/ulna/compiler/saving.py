@@ -8,13 +8,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ulna import archive, formats
+from ulna.compiler.sources import fix_shapes, import_graph, read_source
 from ulna.errors import Error, ModelError
 from ulna.graph import Graph
-from ulna.runtime.containment import working_to
-from ulna.runtime.loading import checked_shapes, fix_shapes, import_graph, read_source
+from ulna.guard import guarded
+from ulna.options import checked_shapes
 
 
-@working_to("save")
+@guarded("save")
 def save(
     source: str | os.PathLike[str] | bytes | Graph,
     path: str | os.PathLike[str],

@@ -6,17 +6,19 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ulna.backends import Backend, BackendError
+from ulna.compiler import partition
+from ulna.compiler.islands import dissolve_islands
+from ulna.compiler.partition import Assignment
+from ulna.compiler.stages import Compiled, Resumed, Sealed, Steered, Work
+from ulna.errors import ModelError
 from ulna.graph import Graph, Node, Value
 from ulna.graph.dimensions import UndecidableError, collecting_assumptions
 from ulna.graph.footprint import check_limits
 from ulna.graph.rewrite import copy_nodes
 from ulna.ops.control import Deferred
 from ulna.passes import optimize
-from ulna.runtime import partition
-from ulna.runtime.islands import dissolve_islands
-from ulna.runtime.partition import Assignment
+from ulna.runtime.model import CompiledModel, describe
 from ulna.runtime.pipeline import Pipeline, Stage
-from ulna.runtime.stages import Compiled, Resumed, Sealed, Steered, Work
 
 
 def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Pipeline:
@@ -103,3 +105,16 @@ class Compiler:
         sealed = Sealed(subgraph) if symbols or not saved else None
         checks = tuple(margin for margin in assumptions if margin.symbols <= symbols)
         return Compiled(backend.name, saved, sealed, tuple(sorted(symbols)), checks, program)
+
+
+def compile_model(graph: Graph, backends: Sequence[Backend]) -> CompiledModel:
+    names = [value.name for value in graph.inputs]
+    if len(set(names)) < len(names):
+        raise ModelError(f"the model's inputs do not have distinct names: {names}")
+    return CompiledModel(
+        tuple(describe(value.name, value.type) for value in graph.inputs),
+        tuple(describe(name, value.type) for name, value in zip(graph.output_names, graph.outputs, strict=True)),
+        tuple(state.initial for state in graph.states),
+        compile_graph(graph, backends),
+        entropy=tuple(position for position, state in enumerate(graph.states) if state.is_entropy),
+    )

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ulna.compiler import partition
 from ulna.errors import InputError, UnsupportedError
 from ulna.graph import Graph, Node
 from ulna.graph.dimensions import UndecidableError, collecting_assumptions
 from ulna.graph.refusals import refusal
 from ulna.lowering.lower import lower_alone
 from ulna.ops.control import ControlFlow, Deferred, Opaque
-from ulna.runtime import partition
 from ulna.runtime.model import describe
 
 

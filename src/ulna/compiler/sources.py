@@ -1,0 +1,75 @@
+"""From what a user gives as a model to its graph."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ulna import formats, system
+from ulna.compiler.intermediates import with_extra_outputs
+from ulna.errors import Error, InputError, ModelError
+from ulna.formats import Shapes
+from ulna.formats.external import ExternalFiles
+from ulna.graph import Graph, Symbolic
+from ulna.graph.rewrite import specialize
+from ulna.guard import guarded
+
+
+def read_source(source: Any) -> tuple[memoryview, Path | None]:
+    """A model's bytes, and its path if it is a file."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return memoryview(bytes(source)), None
+    if not isinstance(source, str | os.PathLike):
+        raise Error(f"a model is loaded from a path, bytes or a Graph, not from {type(source).__name__}")
+    try:
+        return system.map_file(source), Path(source)
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {os.fspath(source)}: {getattr(error, 'strerror', error)}") from error
+
+
+def import_graph(
+    data: memoryview,
+    path: Path | None,
+    shapes: Shapes,
+    signature: str | None,
+    extra_outputs: Sequence[str] = (),
+    external: ExternalFiles | None = None,
+) -> Graph:
+    read = functools.partial(read_graph, data, path, shapes, signature, external)
+    return fix_shapes(with_extra_outputs(read, extra_outputs), shapes)
+
+
+@guarded("read")
+def read_graph(
+    data: memoryview, path: Path | None, shapes: Shapes, signature: str | None, external: ExternalFiles | None = None
+) -> Graph:
+    """The graph as its importer leaves it. Pass `external` to learn which other files were read."""
+    if not isinstance(signature, str | None):
+        raise Error(f"signature must be a name, not {signature!r}")
+    # The graph's constants share memory with what it was read from. A copy keeps them whole if the file
+    # is overwritten while the model is in use, which cannot happen to one that nobody may write.
+    if not isinstance(data.obj, bytes) and not (path and not path.stat().st_mode & 0o222):
+        data = memoryview(bytes(data))
+    importer = formats.importer(formats.identify(data))
+    return importer.read(data, shapes=shapes, signature=signature, external=external or ExternalFiles(path))
+
+
+@guarded("read")
+def fix_shapes(graph: Graph, shapes: Shapes) -> Graph:
+    """Give the symbols in the named inputs their values."""
+    inputs = {value.name: value for value in graph.inputs}
+    sizes: dict[str, int] = {}
+    for name, shape in shapes.items():
+        if name not in inputs:
+            raise InputError(f"there is no input {name!r} to give a shape; the inputs are {list(inputs)}")
+        own = inputs[name].shape
+        fixed = [
+            sizes.setdefault(str(extent), size) if isinstance(extent, Symbolic) else extent
+            for extent, size in zip(own, shape, strict=False)
+        ]
+        if len(own) != len(shape) or fixed != list(shape):
+            raise InputError(f"the input {name!r} of shape {list(own)} cannot take the shape {list(shape)}")
+    return specialize(graph, sizes) if sizes else graph
