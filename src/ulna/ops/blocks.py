@@ -15,6 +15,8 @@ from ulna.graph.types import is_float
 from ulna.ops.indexing import Indexing
 from ulna.records import Array, Record
 
+LEAST_REACH = 2.0**-100
+"""A run of a rounded input is scaled as if its largest magnitude were at least this, so the scale has an inverse."""
 _DECODED_AT_ONCE = 1 << 20
 """In elements. A large matrix is never held as floats."""
 
@@ -179,7 +181,7 @@ def _in_blocks(x: Array, size: int) -> Array:
 
 def _rounded(x: Array, run: int) -> Array:
     runs = _in_blocks(x, run)
-    reach = np.maximum(np.abs(runs).max(-1, keepdims=True), np.float32(2.0**-100))
+    reach = np.maximum(np.abs(runs).max(-1, keepdims=True), np.float32(LEAST_REACH))
     rounded = np.rint(runs * (127 / reach)) * (reach / 127)
     return rounded.reshape(*x.shape[:-1], runs.shape[-2] * run)[..., : x.shape[-1]]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ulna.graph import Graph
+from ulna.passes.block_layers import block_layers
 from ulna.passes.drop_identities import drop_identities
 from ulna.passes.fold_activations import fold_activations
 from ulna.passes.fold_affine import fold_affine
@@ -25,6 +26,7 @@ from ulna.passes.trim_kernels import trim_kernels
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
     # Take away what stands between the operators that later passes look for.
     drop_identities,
+    block_layers,
     sink_transposes,
     hoist_transposes,
     merge_reshapes,

@@ -21,6 +21,8 @@ _DTYPES = {"FLOAT": "float32", "DOUBLE": "float64"} | {
     name.upper(): name
     for name in ("float16", "bfloat16", "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 }
+NIBBLE_TYPES = ("int4", "uint4")
+"""Only a stored tensor can have these, and only on its way to being dequantized."""
 _TYPE_NAMES = {code: name for name, code in TensorProto.DataType.items()}
 
 
@@ -87,6 +89,8 @@ def array_of(tensor: TensorProto | SparseTensorProto) -> Array:
     require(all(extent >= 0 for extent in tensor.dims), f"a tensor has the shape {list(tensor.dims)}")
     try:
         if isinstance(tensor, TensorProto):
+            if tensor.data_type in (TensorProto.INT4, TensorProto.UINT4):
+                return onnx.numpy_helper.to_array(tensor)
             dtype = dtype_of(tensor.data_type)
             array = onnx.numpy_helper.to_array(tensor)
             return np.asarray(array.view(np.uint8) != 0) if dtype.kind == "b" else array.astype(dtype, copy=False)

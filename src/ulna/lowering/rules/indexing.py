@@ -39,7 +39,7 @@ def _signed(view: View) -> Expression:
     return load(view).cast(np.int32 if np.can_cast(view.dtype, np.int32) else np.int64)
 
 
-def _positions(context: Context, operator: Indexing, indices: View, extent: Dimension) -> View:
+def checked_positions(context: Context, operator: Indexing, indices: View, extent: Dimension) -> View:
     """The indices as checked int32 offsets into an axis."""
     index = _signed(indices)
     limit = size(extent, index.dtype)
@@ -74,7 +74,7 @@ def lower_gather(context: Context, node: Node, operator: Gather) -> View:
     shape, axis, batch = node.output.shape, operator.axis, operator.batch_rank
     end = axis + indices.rank - batch
     positions = _placed(
-        _positions(context, operator, indices, x.shape[axis]), [*range(batch), *range(axis, end)], shape
+        checked_positions(context, operator, indices, x.shape[axis]), [*range(batch), *range(axis, end)], shape
     )
     rest = _placed(x.index(axis, 0), [*range(axis), *range(end, len(shape))], shape)
     return context.map(shape, load(rest, (load(positions), x.shape[axis], x.strides[axis])))
@@ -87,7 +87,7 @@ def lower_gather_nd(context: Context, node: Node, operator: GatherND) -> View:
     rest, moves = x, []
     for entry in range(int(indices.shape[-1])):
         extent, stride = x.shape[batch + entry], x.strides[batch + entry]
-        positions = _positions(context, operator, indices.index(last, entry), extent)
+        positions = checked_positions(context, operator, indices.index(last, entry), extent)
         moves.append((load(_placed(positions, list(range(last)), shape)), extent, stride))
         rest = rest.index(batch, 0)
     return context.map(shape, load(_placed(rest, [*range(batch), *range(last, len(shape))], shape), *moves))
@@ -97,7 +97,7 @@ def lower_gather_nd(context: Context, node: Node, operator: GatherND) -> View:
 def lower_gather_elements(context: Context, node: Node, operator: GatherElements) -> View:
     x, indices = _table_and_indices(context, node)
     shape, axis = node.output.shape, operator.axis
-    position = load(_positions(context, operator, indices, x.shape[axis]))
+    position = load(checked_positions(context, operator, indices, x.shape[axis]))
     return context.map(shape, load(_pinned(x, axis, shape), (position, x.shape[axis], x.strides[axis])))
 
 
@@ -107,14 +107,14 @@ def lower_scatter_nd(context: Context, node: Node, operator: ScatterND) -> View:
     depth, view = int(indices.shape[-1]), context.view(indices)
     row = literal(0, np.int32)
     for entry, extent in enumerate(x.shape[:depth]):
-        row = row * size(extent) + load(_positions(context, operator, view.index(view.rank - 1, entry), extent))
+        row = row * size(extent) + load(checked_positions(context, operator, view.index(view.rank - 1, entry), extent))
     return _scatter_rows(context, node, operator, context.map(indices.shape[:-1], row), depth)
 
 
 @lowers(ScatterElements)
 def lower_scatter_elements(context: Context, node: Node, operator: ScatterElements) -> View:
     x, indices, _ = node.operands
-    position = load(_positions(context, operator, context.view(indices), x.shape[operator.axis]))
+    position = load(checked_positions(context, operator, context.view(indices), x.shape[operator.axis]))
     row = literal(0, np.int32)
     for axis, extent in enumerate(x.shape):
         row = row * size(extent) + (position if axis == operator.axis else coordinate(axis))

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 
 from ulna.backends.cpu.kernels import winograd
+from ulna.backends.cpu.kernels.block_product import emit_block_product, emit_round_runs
 from ulna.backends.cpu.kernels.convolution import ConvolutionKernel
 from ulna.backends.cpu.kernels.depthwise import DepthwiseKernel
 from ulna.backends.cpu.kernels.elementwise import emit_map, emit_reduce
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel
 from ulna.backends.cpu.kernels.matrix_product import emit_matrix_product
 from ulna.backends.cpu.recipes.portable import Recipes
+from ulna.lowering.block_product import BlockProduct, RoundRuns
 from ulna.lowering.matrix_product import MatrixProduct
 from ulna.lowering.primitives import Convolution, Depthwise, Map, Primitive, Reduce
 
@@ -42,6 +44,10 @@ def _emit(kernel: Kernel, primitive: Primitive, recipes: Recipes, by_rows: bool)
             return emit_reduce(kernel, primitive, by_rows=by_rows)
         case MatrixProduct():
             return emit_matrix_product(kernel, primitive, by_rows=by_rows)
+        case BlockProduct():
+            return emit_block_product(kernel, primitive)
+        case RoundRuns():
+            return emit_round_runs(kernel, primitive)
         case Convolution() | Depthwise():
             direct = ConvolutionKernel if isinstance(primitive, Convolution) else DepthwiseKernel
             emitter = winograd.WinogradKernel if winograd.suits(primitive) else direct

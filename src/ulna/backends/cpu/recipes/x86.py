@@ -66,9 +66,14 @@ class NarrowQuadDot(QuadDot):
     spare_registers = 3
 
     def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
-        name = f"llvm.x86.{_BYTE_PAIR_PRODUCTS[sums.lanes]}"
-        pairs = sums.function.call(name, np.int16, 2 * sums.lanes, inputs, weights)
+        pairs = byte_pair_products(inputs, weights)
         return PairDot().accumulate(sums, pairs, sums.function.constant(1, np.int16, pairs.lanes))
+
+
+def byte_pair_products(unsigned: Value, signed: Value) -> Value:
+    """`vpmaddubsw`: two products of bytes in each lane of int16, which saturates."""
+    name = f"llvm.x86.{_BYTE_PAIR_PRODUCTS[signed.lanes // 4]}"
+    return signed.function.call(name, np.int16, signed.lanes // 2, unsigned, signed)
 
 
 def _vnni(instruction: str, sums: Value, inputs: Value, weights: Value) -> Value:

@@ -12,6 +12,7 @@ from onnx.defs import OpSchema
 
 from ulna.errors import UnsupportedError
 from ulna.formats.onnx import sizes
+from ulna.formats.onnx.file import NIBBLE_TYPES
 from ulna.formats.translation import PositionalInputs
 from ulna.graph import Dimension, Value, require
 from ulna.graph.dimensions import UndecidableError
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
+_READERS_OF_NIBBLES = ("DequantizeLinear", "GatherBlockQuantized", "Identity", "Reshape", "Transpose")
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,9 @@ class Call(PositionalInputs):
         return self.schema.since_version if self.schema else 1
 
     def check_signature(self) -> None:
+        for value in self.inputs:
+            if value and value.dtype.name in NIBBLE_TYPES and self.name not in _READERS_OF_NIBBLES:
+                raise UnsupportedError(f"the type {value.dtype} is supported only for weights that are dequantized")
         if not (schema := self.schema):
             return
         require(schema.min_input <= len(self.inputs) <= schema.max_input, f"it cannot take {len(self.inputs)} input(s)")

@@ -8,25 +8,27 @@ Where they arrive at run time, or go by blocks, they are operands of ordinary ar
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ulna.formats.onnx import sizes
-from ulna.formats.onnx.file import dtype_of
+from ulna.formats.onnx.file import NIBBLE_TYPES, dtype_of
 from ulna.formats.onnx.rows import terms
 from ulna.formats.onnx.rows.call import Call, is_constant, row
-from ulna.graph import Element, Node, Quantization, Value, require
+from ulna.graph import Element, Node, Quantization, Value, constant, require
 from ulna.graph.dimensions import assume_equal, ceiling_divide
 from ulna.graph.rewrite import apply, apply_many
 from ulna.graph.types import DType, is_float
+from ulna.ops.blocks import BlockMatrix, Blocks
 from ulna.ops.cast import Cast
 from ulna.ops.dynamic_range import DynamicQuantize
 from ulna.ops.elementwise import Convert
 from ulna.ops.indexing import Gather
-from ulna.ops.layouts import normalized_axis, reshape
+from ulna.ops.layouts import normalized_axis, reshape, transpose
 from ulna.ops.movement import Reinterpret
 from ulna.ops.unary import Function
+from ulna.records import Array
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -44,7 +46,8 @@ class Scaling:
     def at(cls, call: Call, position: int, axis: int = 1, block: int = 0) -> Scaling:
         scale, zero_point = call[position], call.optional(position + 1)
         require(is_float(scale.dtype), f"a scale cannot be {scale.type}")
-        require(not zero_point or zero_point.dtype.kind in "iu", "a zero point must be an integer")
+        is_integer = not zero_point or zero_point.dtype.kind in "iu" or zero_point.dtype.name in NIBBLE_TYPES
+        require(is_integer, "a zero point must be an integer")
         return cls(scale, zero_point, axis, block)
 
     def quantization(self, rank: int) -> Quantization | None:
@@ -78,6 +81,14 @@ class Scaling:
         return apply(Gather(axis), parameter, terms.divide(terms.positions(extent), self.block))
 
     def dequantize(self, codes: Value, dtype: DType = FLOAT32) -> Value:
+        is_narrow = codes.dtype.name in NIBBLE_TYPES
+        packs = (is_narrow or self.block) and dtype == self.scale.dtype
+        if packs and (matrix := packed_matrix(codes, self, 4 if is_narrow else 8)):
+            return matrix
+        if is_narrow:
+            return replace(self, zero_point=self.zero_point and _in_bytes(self.zero_point)).dequantize(
+                _in_bytes(codes), dtype
+            )
         if typed := self.typed(codes):
             return _converted(typed, Convert(Element(dtype)))
         steps = terms.cast(codes, np.int32)
@@ -98,6 +109,45 @@ class Scaling:
         if self.zero_point:
             steps = terms.add(steps, terms.cast(self.spread(self.zero_point, steps), steps.dtype))
         return apply(Cast(Element(dtype), saturates=True), steps)
+
+
+def _in_bytes(nibbles: Value) -> Value:
+    return constant(sizes.known(nibbles).astype(np.int8 if nibbles.dtype.name == "int4" else np.uint8))
+
+
+def packed_matrix(codes: Value, scaling: Scaling, bits: int) -> Value | None:
+    """The real values of a constant matrix of codes that fit the bits, if `Blocks` can hold it."""
+    scale, zero_point, block = scaling.scale, scaling.zero_point, scaling.block
+    if codes.rank != 2 or codes.dtype.itemsize != 1 or block % 8 or not is_constant(codes, scale, zero_point):
+        return None
+    require(codes.dtype == (zero_point or codes).dtype, f"the zero point is not {codes.dtype}")
+    # Without blocks, a scale serves a whole line of the other axis.
+    axis = 0 if scale.type.size == 1 else normalized_axis(scaling.axis, 2) if block else 1 - scaling.axis % 2
+    depth, rows = int(codes.shape[axis]), int(codes.shape[1 - axis])
+    if not depth * rows or block > 2 * depth or codes.dtype == bool:
+        return None
+    blocks = Blocks(depth, block or depth + -depth % 32, bits)
+    offset = blocks.middle if codes.dtype.name.startswith("int") else 0
+
+    def by_rows(array: Array) -> Array:
+        return array if axis else array.T
+
+    def for_each_block(parameter: Array) -> Array:
+        if parameter.size > 1:
+            parameter = by_rows(parameter) if block else parameter[:, None]
+            require(parameter.shape == (rows, blocks.count), f"the scale or zero point does not fit {codes.type}")
+        return np.ascontiguousarray(np.broadcast_to(parameter, (rows, blocks.count)))
+
+    def unsigned(array: Array) -> Array:
+        return array.astype(np.int8 if offset else np.uint8).view(np.uint8) + np.uint8(offset)
+
+    zero_points = unsigned(sizes.known(zero_point) if zero_point else np.zeros(1))
+    tensors = (
+        blocks.pack(by_rows(unsigned(sizes.known(codes)))),
+        *map(for_each_block, (sizes.known(scale), zero_points)),
+    )
+    matrix = apply(BlockMatrix(blocks), *map(constant, tensors))
+    return matrix if axis else transpose(matrix, (1, 0))
 
 
 def plain(x: Value) -> Value:
