@@ -161,7 +161,10 @@ class Concatenate(Operator):
                 rescalable = part.dtype == result.dtype and part.quantization and result.quantization
                 require(rescalable, f"cannot concatenate {part.element} into {result}")
                 require_one_scale(part, result)
-        return result.of_shape((*others[:axis], sum(part.shape[axis] for part in parts), *others[axis:]))
+        # The other extents are equal, so a number in any part stands for a symbol in the first.
+        columns = zip(*(part.shape for part in parts), strict=True)
+        shape = [next((n for n in column if isinstance(n, int)), column[0]) for column in columns]
+        return result.of_shape((*shape[:axis], sum(part.shape[axis] for part in parts), *shape[axis + 1 :]))
 
     def evaluate(self, *parts: Tensor) -> Array:
         result = self.result or parts[0].element

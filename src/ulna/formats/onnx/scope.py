@@ -157,7 +157,7 @@ class Scope(Translator[str]):
                 return "training is not supported"
             if not (schema and (schema.has_function or schema.has_context_dependent_function)):
                 return "Ulna does not have this operator"
-        if _domain(layer.content.domain):
+        if _domain(layer.content.domain) or name == "SimplifiedLayerNormalization":  # ONNX Runtime's, with no domain.
             return None
         opset, newest = self.library.opsets.get("", 0), min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
         if not schema:

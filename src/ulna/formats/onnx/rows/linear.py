@@ -187,7 +187,7 @@ def quantized_matrix_product(call: Call) -> Value:
     return _requantized(_matrix_product, call[0], call[3], scalings)
 
 
-def _real_product(x: Value, of_x: Scaling, weights: Value, of_weights: Scaling, bias: Value | None) -> Value:
+def real_product(x: Value, of_x: Scaling, weights: Value, of_weights: Scaling, bias: Value | None) -> Value:
     sums = _integer_sums(_matrix_product, x, of_x.zero_point, weights, of_weights.zero_point, -1)
     result = terms.multiply(terms.cast(sums, FLOAT32), _ratio(of_x, of_weights))
     result = terms.cast(result, of_weights.scale.dtype)
@@ -197,13 +197,13 @@ def _real_product(x: Value, of_x: Scaling, weights: Value, of_weights: Scaling, 
 @row("com.microsoft.MatMulIntegerToFloat")
 def integer_product_as_float(call: Call) -> Value:
     of_x, of_weights = Scaling(call[2], call.optional(4)), Scaling(call[3], call.optional(5))
-    return _real_product(call[0], of_x, call[1], of_weights, call.optional(6))
+    return real_product(call[0], of_x, call[1], of_weights, call.optional(6))
 
 
 @row("com.microsoft.DynamicQuantizeMatMul")
 def dynamically_quantized_product(call: Call) -> Value:
     codes, scale, zero_point = apply_many(DynamicQuantize(), call[0])
-    return _real_product(codes, Scaling(scale, zero_point), call[1], Scaling.at(call, 2), call.optional(4))
+    return real_product(codes, Scaling(scale, zero_point), call[1], Scaling.at(call, 2), call.optional(4))
 
 
 @row("com.microsoft.QGemm")
