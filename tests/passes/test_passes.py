@@ -119,7 +119,11 @@ def test_any_transposes_and_reshapes_keep_their_meaning(data):
         ("a = Conv (x, w, b) n = BatchNormalization (a, b, mean, mean, variance) y = Relu (n)", "Convolution"),
         ("a = Conv (x, w) s = Sub (channels, a) d = Div (s, three) y = Max (d, half)", "Convolution"),
         ("a = ConvTranspose <strides=[2, 2]> (x, spread) s = Mul (a, two) y = Add (s, one)", "TransposedConvolution"),
-        ("n = BatchNormalization (x, b, mean, mean, variance) y = Conv <group=2> (n, grouped)", "Convolution"),
+        (
+            "n = BatchNormalization (x, b, mean, mean, variance) y = Conv <group=2> (n, grouped)",
+            "SUBTRACT MULTIPLY ADD Convolution",
+        ),
+        ("s = Mul (x, channels) y = Conv <group=2> (s, grouped, sixes)", "Convolution"),
         ("s = Mul (x, channels) y = Conv <pads=[1, 1, 1, 1]> (s, w)", "Convolution"),
         ("p = Pad (x, pads) y = Conv (p, w)", "Convolution"),
         ("s = Add (x, channels) y = Conv <pads=[1, 1, 1, 1]> (s, w)", "ADD Convolution"),
@@ -132,7 +136,7 @@ def test_any_transposes_and_reshapes_keep_their_meaning(data):
     ],
 )
 def test_scales_and_offsets_fold_into_convolutions(body, expected):
-    found = checked(body, pads=[0, 0, 1, 1, 0, 0, 1, 1]).split()
+    found = checked(body, pads=[0, 0, 1, 1, 0, 0, 1, 1], sixes=noise(6)).split()
     assert found.count("Transpose") == 2
     assert [name for name in found if name != "Transpose"] == expected.split()
 
@@ -141,10 +145,10 @@ def test_scales_and_offsets_fold_into_convolutions(body, expected):
     ("body", "expected"),
     [
         ("p = MatMul (x, matrix) y = Add (columns, p)", "Dense"),
-        ("s = Sub (x, offsets) t = Mul (s, columns) y = MatMul (t, matrix)", "Dense"),
+        ("s = Sub (x, offsets) t = Mul (s, columns) y = MatMul (t, matrix)", "SUBTRACT Dense"),
         ("p = MatMul (x, matrix) r = Reshape (p, rows) s = Add (r, columns) y = Relu (s)", "Dense Reshape"),
         ("p = MatMul (x, matrix) r = Reshape (p, fours) y = Add (r, b)", "Dense Reshape ADD"),
-        ("p = Mul (x, two) q = Add (p, one) r = Div (q, three) y = Sub (columns, r)", "MULTIPLY ADD"),
+        ("p = Mul (x, two) q = Add (p, one) r = Div (q, three) y = Sub (columns, r)", "MULTIPLY ADD DIVIDE SUBTRACT"),
         ("p = Mul (x, six) q = Tanh (p) r = Mul (q, two) y = Mul (half, r)", "MULTIPLY TANH"),
         ("p = Add (x, huge) y = Sub (p, huge)", "ADD SUBTRACT"),
         ("p = Mul (x, vast) q = Div (p, vast) y = Mul (q, two)", "MULTIPLY DIVIDE MULTIPLY"),
@@ -160,6 +164,28 @@ def test_scales_and_offsets_fold_into_convolutions(body, expected):
 def test_arithmetic_is_simplified(body, expected):
     constants = {"rows": [-1, 5], "fours": [-1, 4], "huge": 1.5 * 2**23, "vast": 1e36, "lowest": [-99]}
     assert checked(body, same=CONSTANTS["columns"], **constants) == expected
+
+
+@pytest.mark.parametrize("mean", [50, 0.01])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "c = Sub (x, center) y = MatMul (c, steep)",
+        "c = Sub (x, center) s = Div (c, three) t = Mul (s, columns) y = Add (t, small)",
+        "c = Sub (x, center) y = Add (c, small)",
+        "y = BatchNormalization (x, columns, small, center, ones)",
+    ],
+)
+def test_a_mean_is_subtracted_before_anything_rounds(body, mean):
+    center, spread = np.float32(mean * (1 + noise(5) / 10)), mean * 1e-5
+    constants = CONSTANTS | {"center": center, "steep": noise(5, 5) / spread, "small": noise(5) * spread}
+    model = build("float[8, 5] x", body, ones=np.ones(5), **constants)
+    x = center + noise(8, 5) * np.float32(spread)
+    expected = evaluate(imported(model), [x])[0]
+    if "Batch" in body:
+        expected = (x.astype(float) - center) / math.sqrt(1 + 1e-5) * constants["columns"] + constants["small"]
+    result = ulna.load(model.SerializeToString(), backends=["reference"]).run(x)["y"]
+    np.testing.assert_allclose(result, expected, atol=1e-5 * np.abs(expected).max())
 
 
 def test_arithmetic_before_a_step_is_left_as_written():

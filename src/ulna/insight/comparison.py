@@ -78,18 +78,21 @@ def compare(
             raise Error(f"{name} must be a number that is not negative, not {limit!r}")
     origin, arrays = origin_of(model), named_inputs(model, inputs)
     ours: list[LayerOutput] = []
-    watched = WatchedModel(model, ours.append)
+    seed = origin.options["seed"] or 0  # Both sides must draw the same random numbers.
+    watched = WatchedModel(model, ours.append, seed=seed)
     if isinstance(against, str) and against in PEERS:
         watched.run(arrays)
         theirs = run_peer(against, origin, arrays, watched.tensors, [spec.name for spec in model.outputs])
     else:
         against = [against] if isinstance(against, str) else against
         kept: dict[str, Array] = {}
-        other = WatchedModel(model, lambda seen: kept.update({seen.name: seen.data}), backends=against, float16=False)
+        other = WatchedModel(
+            model, lambda seen: kept.update({seen.name: seen.data}), backends=against, float16=False, seed=seed
+        )
         watched.run(arrays)
         theirs = other.run(arrays) | kept
         against = ",".join(against)
-    with load(origin.source, **origin.options) as fresh:
+    with load(origin.source, **{**origin.options, "seed": seed}) as fresh:
         results = fresh.run(arrays)
     writers = {output.name: (output.layer, output.operator) for output in ours}
     outputs = [LayerOutput(name, *writers.get(name, ("", "")), results[name], None) for name in results]

@@ -16,8 +16,6 @@ from ulna.records import Array
 _LONGEST_RUN = 4
 _WIDEST_SCALE = 2.0**40
 """Beyond this factor either way, an intermediate result might leave float32's range in one order and not another."""
-_LARGEST_OFFSET = 64
-"""A larger one may be there to cancel most of x, which must happen before x is rounded again."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,11 +59,15 @@ class Affine:
         return step if np.abs(step.scale).max() < _WIDEST_SCALE and np.isfinite(step.offset).all() else None
 
     @classmethod
-    def ending_in(cls, value: Value, uses: Uses) -> Affine:
-        """The run of such nodes that leads to the value, with no other reader on the way. It may be empty."""
+    def ending_in(cls, value: Value, uses: Uses, *, offsets: int = _LONGEST_RUN) -> Affine:
+        """The run of such nodes that leads to the value, with no other reader on the way. It may be empty.
+
+        Only its last `offsets` nodes may add anything. An offset of any size may be there to cancel most of x,
+        which must happen before x is rounded again, so a rewrite must not merge one with what comes after it.
+        """
         run = cls(value, np.ones(()), np.zeros(()), 0)
         while run.length < _LONGEST_RUN and (not run.length or is_private(run.x, uses)):
-            if not (step := cls.of_producer(run.x)):
+            if not (step := cls.of_producer(run.x)) or (run.length >= offsets and step.offset.any()):
                 break
             longer = cls(step.x, step.scale * run.scale, step.offset * run.scale + run.offset, run.length + 1)
             if run.length and not (longer.is_moderate and run.is_moderate):
@@ -75,10 +77,9 @@ class Affine:
 
     @property
     def is_moderate(self) -> bool:
-        """Whether the arithmetic may be done in another order with no loss worth the name."""
+        """Whether the scale may be applied in another order, and stay within float32's range."""
         magnitudes = np.abs(self.scale[self.scale != 0])
-        in_range = ((magnitudes > 1 / _WIDEST_SCALE) & (magnitudes < _WIDEST_SCALE)).all()
-        return bool(in_range and np.abs(self.offset).max() <= _LARGEST_OFFSET)
+        return bool(((magnitudes > 1 / _WIDEST_SCALE) & (magnitudes < _WIDEST_SCALE)).all())
 
     @property
     def is_scalar(self) -> bool:

@@ -6,13 +6,14 @@ import numpy as np
 
 from ulna.graph import Attribution, Graph, Node, Value, constant
 from ulna.graph.rewrite import apply
+from ulna.graph.types import is_float
 from ulna.ops.elementwise import UNBOUNDED, Arithmetic, Binary
-from ulna.ops.linear import Convolution, Dense, Linear, MatMul, TransposedConvolution
+from ulna.ops.linear import Convolution, Linear, MatMul, TransposedConvolution
 from ulna.ops.normalization import Normalize
 from ulna.ops.unary import Unary
 from ulna.passes.affine import Affine
 from ulna.passes.inexact import rewrite_inexactly
-from ulna.passes.matching import Uses, contains, is_private, operands, sources_between
+from ulna.passes.matching import LARGEST_COPY, Uses, contains, is_private, operands, sources_between
 from ulna.records import Array
 
 
@@ -23,7 +24,7 @@ def fold_affine(graph: Graph) -> Graph:
 def _fold(node: Node, uses: Uses) -> Value | None:
     if isinstance(node.operator, Linear):
         return _into_reader(node, uses)
-    run = Affine.ending_in(node.output, uses)
+    run = Affine.ending_in(node.output, uses, offsets=1)
     if not run.length:
         return None
     if (producer := run.x.producer) and is_private(run.x, uses) and (terms := _terms_after(producer, run)):
@@ -51,37 +52,38 @@ def _terms_after(producer: Node, run: Affine) -> tuple[Value, Value] | None:
     new_bias = _float32(np.broadcast_to(bias * scale + run.offset.ravel(), len(weights)))
     if (scale == 1).all():
         return producer.operands[1], new_bias
+    if not _may_copy(weights):
+        return None
     return _float32(weights * scale.reshape(-1, *[1] * (weights.ndim - 1))), new_bias
 
 
 def _into_reader(node: Node, uses: Uses) -> Value | None:
+    """Only scales: the weights may magnify what an offset leaves of its input."""
     layer, x = node.operator, node.operands[0]
-    run = Affine.ending_in(x, uses)
+    run = Affine.ending_in(x, uses, offsets=0)
     if not (run.length and is_private(x, uses) and run.is_per_channel and run.is_moderate):
         return None
-    # An output that meets padding, or only some of the taps, would get only a part of the offset.
-    meets_all_taps = isinstance(layer, Dense) or (isinstance(layer, Convolution) and not layer.window.is_padded)
-    if (run.offset.any() and not meets_all_taps) or not (terms := _constants(node)) or not terms[0].size:
+    if not (terms := _constants(node)) or not terms[0].size or not _may_copy(weights := terms[0]):
         return None
-    weights, bias = terms
     groups = layer.groups if isinstance(layer, Convolution | TransposedConvolution) else 1
     grouped = weights.reshape(groups, len(weights) // groups, -1, weights.shape[-1])
-    scale, offset = (
-        np.broadcast_to(term.ravel(), groups * weights.shape[-1]).reshape(groups, 1, 1, -1)
-        for term in (run.scale.astype(np.float32), run.offset)
-    )
-    bias = bias + (grouped * offset).sum((2, 3)).ravel()
-    return Attribution(*sources_between([run.x], node.output)).of(
-        apply(layer, run.x, _float32((grouped * scale).reshape(weights.shape)), _float32(bias))
-    )
+    scale = np.broadcast_to(run.scale.astype(np.float32).ravel(), groups * weights.shape[-1])
+    scaled = _float32((grouped * scale.reshape(groups, 1, 1, -1)).reshape(weights.shape))
+    return Attribution(*sources_between([run.x], node.output)).of(apply(layer, run.x, scaled, *node.inputs[2:]))
+
+
+def _may_copy(weights: Array) -> bool:
+    """Beside large weights, a scale of its own costs next to nothing."""
+    return weights.nbytes <= LARGEST_COPY
 
 
 def _constants(node: Node) -> tuple[Array, Array] | None:
     """The multiplier and the bias of a float32 layer, if both are constant. They default to one and zero."""
-    if any(value.dtype != np.float32 for value in node.operands) or any(v.data is None for v in node.operands[1:]):
+    x, *terms = node.operands
+    if x.dtype != np.float32 or any(v.data is None or not is_float(v.dtype) or v.dtype == np.float64 for v in terms):
         return None
     multiplier, bias, *_ = (*node.inputs[1:], None, None)
-    return multiplier.tensor.array if multiplier else np.ones(()), bias.tensor.array if bias else np.zeros(())
+    return multiplier.tensor.array if multiplier else np.ones(()), bias.tensor.real() if bias else np.zeros(())
 
 
 def _float32(array: Array) -> Value:

@@ -11,6 +11,8 @@ from ulna.ops.movement import channel_axis
 from ulna.ops.unary import Function, Unary
 
 Uses: TypeAlias = Mapping[Value, int]
+LARGEST_COPY = 1 << 20
+"""In bytes. Larger weights stay views of the model's file, so that a load holds them once."""
 _MOST_LAYERS_A_NODE = 200
 
 

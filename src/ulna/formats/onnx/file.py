@@ -134,9 +134,8 @@ def captured_names(node: NodeProto) -> list[str]:
     names: list[str] = []
     for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         own = {"", *(info.name for info in graph.input), *stored_tensors(graph)}
-        for inner in graph.node:
-            names += [name for name in (*inner.input, *captured_names(inner)) if name not in own]
-            own.update(inner.output)
+        own.update(name for inner in graph.node for name in inner.output)
+        names += [name for inner in graph.node for name in (*inner.input, *captured_names(inner)) if name not in own]
         names += [info.name for info in graph.output if info.name not in own]
     return list(dict.fromkeys(names))
 

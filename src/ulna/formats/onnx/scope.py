@@ -14,7 +14,8 @@ from onnx.defs import OpSchema
 
 from ulna.errors import Error, ModelError, UnsupportedError
 from ulna.formats.onnx import file, randomness, sizes
-from ulna.formats.onnx.rows import ROWS, Call
+from ulna.formats.onnx.ordering import in_order
+from ulna.formats.onnx.rows import ROWS, UNOFFICIAL, Call, terms
 from ulna.formats.translation import Layer, Translator
 from ulna.graph import Attribution, Dimension, Graph, Source, TensorType, Value, constant, require
 
@@ -73,7 +74,7 @@ class Scope(Translator[str]):
         self.unrounded: dict[Value, Value] = {}
         """The float32 totals behind 16-bit reductions. A logarithm or a root of one keeps their range and digits."""
         self.declared = {info.name: info for info in (*graph.value_info, *graph.output)}
-        self.layers = [
+        layers = [
             Layer(
                 Source(str(node.name), _operator(node), index),
                 [name or None for name in (*node.input, *library.captured_names(node))],
@@ -82,6 +83,7 @@ class Scope(Translator[str]):
             )
             for index, node in zip(positions or range(len(graph.node)), graph.node, strict=True)
         ]
+        self.layers = in_order(layers, [*values, *self.tensors])
 
     def outputs(self, *, resumed: bool = False) -> list[Value]:
         """The outputs of the model's main graph, of which a part may be left for run time."""
@@ -161,7 +163,7 @@ class Scope(Translator[str]):
             return None
         opset, newest = self.library.opsets.get("", 0), min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
         if not schema:
-            return f"opset {opset} does not have this operator"
+            return None if name in UNOFFICIAL else f"opset {opset} does not have this operator"
         oldest = _schema(name, OLDEST_OPSET)
         if opset > newest or (oldest and schema.since_version < oldest.since_version):
             return f"opset {opset} is not supported, only {OLDEST_OPSET} to {newest}"
@@ -200,7 +202,22 @@ class Scope(Translator[str]):
         return outputs
 
     def expand(self, call: Call) -> Sequence[Value | None]:
-        """Translate an operator by the function body with which the standard defines it."""
+        """Translate an operator by the function body with which the standard defines it.
+
+        Few bodies guard their intermediate results against the range of 16-bit floats, so those are widened.
+        """
+        wide = replace(call, inputs=[value and terms.widened(value) for value in call.inputs])
+        outputs = self._expand(wide)
+        if all(new is old for new, old in zip(wide.inputs, call.inputs, strict=True)):
+            return outputs
+        schema: Any = call.schema
+        dtypes = {formal.type_str: x.dtype for formal, x in zip(schema.inputs, call.inputs, strict=False) if x}
+        return [
+            terms.cast(y, dtypes.get(formal.type_str, call[0].dtype)) if y and y.dtype == "float32" else y
+            for formal, y in zip(schema.outputs, outputs, strict=True)
+        ]
+
+    def _expand(self, call: Call) -> Sequence[Value | None]:
         schema: Any = call.schema  # The package's stubs lack the members that give function bodies.
         opset = self.library.opsets[""]
         versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions

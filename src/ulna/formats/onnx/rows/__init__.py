@@ -6,9 +6,9 @@ An attribute that a row does not read is refused. An operator with no row is exp
 import importlib
 import pkgutil
 
-from ulna.formats.onnx.rows.call import ROWS, Call
+from ulna.formats.onnx.rows.call import ROWS, UNOFFICIAL, Call
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
 
-__all__ = ["ROWS", "Call"]
+__all__ = ["ROWS", "UNOFFICIAL", "Call"]

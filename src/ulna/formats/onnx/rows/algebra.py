@@ -78,7 +78,7 @@ def einsum(call: Call) -> Value:
     for term, value in zip(inputs.split(","), call.operands, strict=True):
         labels = _labels(term, value.rank - len(term.replace("...", "")))
         require(len(labels) == value.rank, f"{term!r} does not fit {value.type}")
-        operands.append(_Labelled(value, labels).without_repeats())
+        operands.append(_Labelled(terms.widened(value), labels).without_repeats())
     present = {label for operand in operands for label in operand.labels}
     once = sorted(letter for letter, count in Counter(inputs).items() if count == 1 and letter.isalpha())
     wanted = _labels(output if arrow else "..." + "".join(once), sum(map(str.isdigit, present)))
@@ -86,7 +86,7 @@ def einsum(call: Call) -> Value:
     result = operands.pop(0)
     while operands:
         result = _contracted(result, operands.pop(0), {*wanted}.union(*(operand.labels for operand in operands)))
-    return result.summed_down_to(wanted).ordered(wanted)
+    return terms.cast(result.summed_down_to(wanted).ordered(wanted), call[0].dtype)
 
 
 @row("Det")

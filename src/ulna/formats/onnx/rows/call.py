@@ -133,11 +133,16 @@ def _text(value: Any) -> Any:
 
 Row: TypeAlias = Callable[[Call], Value | Sequence[Value | None]]
 ROWS: Registry[str, Row] = Registry()
+UNOFFICIAL: set[str] = set()
 _Row = TypeVar("_Row", bound=Row)
 
 
-def row(*names: str) -> Callable[[_Row], _Row]:
-    """Register the translation of operators, by name. Outside the standard's domain, the domain comes first."""
+def row(*names: str, unofficial: bool = False) -> Callable[[_Row], _Row]:
+    """Register the translation of operators, by name. Outside the standard's domain, the domain comes first.
+
+    An `unofficial` one is taken in the standard's domain even at an opset that does not have it.
+    """
+    UNOFFICIAL.update(names if unofficial else ())
 
     def register(function: _Row) -> _Row:
         ROWS.add(function, *names)

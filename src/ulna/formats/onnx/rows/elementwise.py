@@ -40,7 +40,6 @@ FUNCTIONS: dict[str, tuple[Function, tuple[str, ...]]] = {
 """Each operator's function, and the attributes that are its parameters."""
 _ARITHMETIC = {
     "Add": Arithmetic.ADD,
-    "Sum": Arithmetic.ADD,
     "Sub": Arithmetic.SUBTRACT,
     "Mul": Arithmetic.MULTIPLY,
     "Div": Arithmetic.DIVIDE,
@@ -58,12 +57,17 @@ _RELATIONS = {
 }
 
 
-@row(*FUNCTIONS)
+@row(*FUNCTIONS.keys() - {"ThresholdedRelu"})
 def function(call: Call) -> Value:
     kind, parameters = FUNCTIONS[call.name]
     if kind in (Function.LOG, Function.SQRT) and (total := call.scope.unrounded.get(call[0])):
         return terms.cast(terms.unary(kind, total), call[0].dtype)
     return terms.unary(kind, call[0], *map(call.attribute, parameters))
+
+
+@row("ThresholdedRelu", unofficial=True)
+def thresholded_relu(call: Call) -> Value:
+    return terms.unary(Function.THRESHOLDED_RELU, call[0], call.attribute("alpha", 1.0))
 
 
 @row("Expm1")
@@ -92,8 +96,8 @@ def gelu(call: Call) -> Value:
 
 @row("com.microsoft.BiasGelu", "com.microsoft.FastGelu")
 def biased_gelu(call: Call) -> Value:
-    x = terms.add(call[0], call[1]) if call.optional(1) else call[0]
-    return terms.unary(Function.GELU if call.name == "BiasGelu" else Function.GELU_TANH, x)
+    x = terms.add(terms.widened(call[0]), terms.widened(call[1])) if call.optional(1) else call[0]
+    return terms.cast(terms.unary(Function.GELU if call.name == "BiasGelu" else Function.GELU_TANH, x), call[0].dtype)
 
 
 @row("com.microsoft.QuickGelu")
@@ -132,9 +136,11 @@ def arithmetic(call: Call) -> Value:
     return functools.reduce(functools.partial(apply, Binary(_ARITHMETIC[call.name])), call.operands)
 
 
-@row("Mean")
-def mean(call: Call) -> Value:
-    return terms.divide(functools.reduce(terms.add, call.operands), len(call.inputs))
+@row("Sum", "Mean")
+def total(call: Call) -> Value:
+    require(len({value.dtype for value in call.operands}) == 1, "its inputs must have one type")
+    result = functools.reduce(terms.add, map(terms.widened, call.operands))
+    return terms.cast(terms.divide(result, len(call.inputs)) if call.name == "Mean" else result, call[0].dtype)
 
 
 @row("Mod")

@@ -91,7 +91,11 @@ def _gemm_operands(call: Call, left: Value, right: Value) -> tuple[Value, Value]
 
 @row("Gemm")
 def gemm(call: Call) -> Value:
-    (x, weights), alpha, beta = _gemm_operands(call, call[0], call[1]), call.attribute("alpha"), call.attribute("beta")
+    (x, weights), alpha, beta = (
+        _gemm_operands(call, call[0], call[1]),
+        call.attribute("alpha", 1),
+        call.attribute("beta", 1),
+    )
     offset = call.optional(2) if beta else None
     if alpha == 1 and beta == 1 and offset and offset.shape in ((weights.shape[0],), (1, weights.shape[0]))[: x.rank]:
         return apply(Dense(), x, weights, offset if offset.rank == 1 else reshape(offset, weights.shape[:1]))
@@ -100,22 +104,13 @@ def gemm(call: Call) -> Value:
         value = value if alpha == beta == 1 or is_float(value.dtype) else terms.cast(value, np.float64)
         return value if factor == 1 else terms.multiply(value, factor)
 
-    result = scaled(apply(Dense(), x, weights), alpha)
+    working = terms.working_type(x.dtype)
+    result = scaled(apply(Dense(result=None if working == x.dtype else Element(working)), x, weights), alpha)
     if offset:
-        total = terms.add(result, scaled(offset, beta))
+        total = terms.add(result, scaled(terms.widened(offset), beta))
         require(total.rank == x.rank, f"{offset.type} does not broadcast to {result.type}")
         result = total
     return terms.cast(result, x.dtype)
-
-
-@row("com.microsoft.FusedMatMul")
-def fused_matrix_product(call: Call) -> Value:
-    for name in ("transBatchA", "transBatchB"):
-        call.choice(name, {0: None}, 0)
-    sides = zip(call.operands, (call.flag("transA"), call.flag("transB")), strict=True)
-    left, right = (transpose_matrices(side) if flipped and side.rank > 1 else side for side, flipped in sides)
-    alpha = call.attribute("alpha", 1)
-    return matmul(left, right) if alpha == 1 else terms.multiply(matmul(left, right), alpha)
 
 
 def _integer_sums(
@@ -190,8 +185,7 @@ def quantized_matrix_product(call: Call) -> Value:
 def real_product(x: Value, of_x: Scaling, weights: Value, of_weights: Scaling, bias: Value | None) -> Value:
     sums = _integer_sums(_matrix_product, x, of_x.zero_point, weights, of_weights.zero_point, -1)
     result = terms.multiply(terms.cast(sums, FLOAT32), _ratio(of_x, of_weights))
-    result = terms.cast(result, of_weights.scale.dtype)
-    return terms.add(result, bias) if bias else result
+    return terms.cast(terms.add(result, terms.widened(bias)) if bias else result, of_weights.scale.dtype)
 
 
 @row("com.microsoft.MatMulIntegerToFloat")

@@ -86,9 +86,11 @@ def split(call: Call) -> Sequence[Value]:
 
 
 @row("Slice")
+@row("DynamicSlice", unofficial=True)
 def slice_(call: Call) -> Value:
     x = call[0]
-    starts, ends = map(call.attribute, ("starts", "ends")) if call.version < 10 else map(call.dimensions, (1, 2))
+    has_attributes = call.name == "Slice" and call.version < 10
+    starts, ends = map(call.attribute, ("starts", "ends")) if has_attributes else map(call.dimensions, (1, 2))
     axes = call.listed("axes", 3) or range(len(starts))
     steps = call.integers(4) if call.optional(4) else [1] * len(starts)
     require(len(starts) == len(ends) == len(axes) == len(steps), "the starts, ends, axes and steps differ in length")

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulna.errors import UnsupportedError
+from ulna.formats.onnx.file import dtype_of
 from ulna.formats.onnx.rows import terms
 from ulna.formats.onnx.rows.call import Call, row
 from ulna.formats.onnx.rows.reduction import reduced
 from ulna.graph import Value, require
 from ulna.graph.dimensions import assume_equal, product
 from ulna.graph.rewrite import apply
+from ulna.graph.types import is_float
 from ulna.ops.layouts import normalized_axis, reshape
 from ulna.ops.normalization import LocalResponseNormalize, Normalize
 from ulna.ops.ordering import ArgExtreme
@@ -41,7 +43,7 @@ def softmax(call: Call) -> Value:
 
 @row("BatchNormalization")
 def batch_normalization(call: Call) -> Value:
-    """One product and one sum, whose constants fold at once."""
+    """The mean goes first, since it may cancel most of x. After a layer, all three steps fold into that."""
     call.ignore("momentum")
     if call.flag("training_mode") or any(call.node.output[1:]):
         raise UnsupportedError("training is not supported")
@@ -50,9 +52,9 @@ def batch_normalization(call: Call) -> Value:
     require(all(assume_equal(v.shape, wanted) for v in call.operands[1:]), f"its parameters must be {list(wanted)}")
     scale, bias, mean, variance = (terms.cast(value, x.dtype) for value in call.operands[1:])
     factor = terms.divide(scale, terms.unary(Function.SQRT, terms.add(variance, call.attribute("epsilon"))))
-    offset = terms.subtract(bias, terms.multiply(mean, factor))
     moves = spatial and x.rank > 2
-    result = terms.add(terms.multiply(terms.channels_last(x) if moves else x, factor), offset)
+    centered = terms.subtract(terms.channels_last(x) if moves else x, mean)
+    result = terms.add(terms.multiply(centered, factor), bias)
     return terms.cast(terms.channels_first(result) if moves else result, call[0].dtype)
 
 
@@ -82,12 +84,36 @@ def group_normalization(call: Call) -> Value:
 @row("LayerNormalization", "RMSNormalization")
 def layer_normalization(call: Call) -> Value | Sequence[Value | None]:
     _check_precision(call)
-    x = call[0]
-    if call.wants(1) or call.wants(2) or x.dtype != call[1].dtype:
-        return call.expanded()
+    x, centers, epsilon = call[0], call.name == "LayerNormalization", call.attribute("epsilon")
     axes = tuple(range(normalized_axis(call.attribute("axis"), x.rank), x.rank))
-    layer = Normalize(axes, call.attribute("epsilon"), centers=call.name == "LayerNormalization")
-    return apply(layer, x, *filter(None, call.inputs[1:]))
+    result = None if centers or x.dtype == call[1].dtype else call[1].element
+    normalized = apply(Normalize(axes, epsilon, centers, result), x, *filter(None, call.inputs[1:]))
+    if not (call.wants(1) or call.wants(2)):
+        return normalized
+    mean, _, variance = _moments(terms.widened(x), axes)
+    statistics = mean, terms.unary(Function.RSQRT, terms.add(variance, epsilon))
+    return normalized, *(terms.cast(value, dtype_of(call.attribute("stash_type"))) for value in statistics)
+
+
+def _moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value, Value]:
+    """The mean, x less that, and the variance. The standard's bodies take E[x^2] - E[x]^2, which cancels."""
+    mean = reduced(Reduction.MEAN, x, axes)
+    centered = terms.subtract(x, mean)
+    return mean, centered, reduced(Reduction.MEAN, terms.unary(Function.SQUARE, centered), axes)
+
+
+@row("MeanVarianceNormalization", unofficial=True)
+def mean_variance_normalization(call: Call) -> Value:
+    x = terms.widened(call[0])
+    require(is_float(x.dtype), f"cannot normalize {x.type}")
+    if call.schema:
+        listed = call.attribute("axes") or range(x.rank)
+    else:
+        listed = [axis for axis in range(x.rank) if axis != 1 or call.flag("across_channels")]
+    _, result, variance = _moments(x, tuple(sorted({normalized_axis(axis, x.rank) for axis in listed})))
+    if call.flag("normalize_variance", 1):
+        result = terms.divide(result, terms.add(terms.unary(Function.SQRT, variance), call.attribute("epsilon", 1e-9)))
+    return terms.cast(result, call[0].dtype)
 
 
 @row("LpNormalization")

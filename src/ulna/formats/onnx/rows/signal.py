@@ -48,13 +48,14 @@ def fourier_transform(call: Call) -> Value:
 
 @row("STFT")
 def short_time_transform(call: Call) -> Value:
-    signal, step, window = call[0], call.number(1), call.optional(2)
+    signal, step, window = terms.widened(call[0]), call.number(1), call.optional(2)
+    signal = reshape(signal, (*signal.shape, 1)) if signal.rank == 2 else signal  # PyTorch leaves out the last axis.
     require(signal.rank == 3 and step > 0, f"cannot cut {signal.type} into frames that are {step} apart")
     length = int(call.number(3, window.type.size if window else signal.shape[1]))
     starts = terms.multiply(terms.positions((signal.shape[1] - length) // step + 1), step)
     frames = apply(Gather(1), signal, terms.add(terms.along(starts, 0, 2), terms.positions(length)))
-    frames = terms.multiply(frames, reshape(window, (length, 1))) if window else frames
-    return _transformed(frames, length, inverse=False, one_sided=call.flag("onesided"))
+    frames = terms.multiply(frames, reshape(terms.widened(window), (length, 1))) if window else frames
+    return terms.cast(_transformed(frames, length, inverse=False, one_sided=call.flag("onesided")), call[0].dtype)
 
 
 @row("MelWeightMatrix")

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from ulna.formats.onnx import sizes
 from ulna.graph import Dimension, Element, Symbolic, Value, constant, require
 from ulna.graph.rewrite import apply
+from ulna.graph.types import DType
 from ulna.ops.cast import Cast
 from ulna.ops.elementwise import Arithmetic, Binary
 from ulna.ops.indexing import Range
@@ -64,9 +65,13 @@ def cast(x: Value, dtype: DTypeLike) -> Value:
     return x if x.dtype == dtype else apply(Cast(Element(np.dtype(dtype))), x)
 
 
+def working_type(dtype: DType) -> DType:
+    """float32 for a 16-bit float, so that a composition rounds only once, and overflows only if its result does."""
+    return np.dtype(np.float32) if dtype.itemsize == 2 and dtype.kind not in "iu" else dtype
+
+
 def widened(x: Value) -> Value:
-    """A 16-bit float as float32, so that a composition rounds only once."""
-    return cast(x, np.float32) if x.dtype.itemsize == 2 and x.dtype.kind not in "iu" else x
+    return cast(x, working_type(x.dtype))
 
 
 def broadcast_to(x: Value, shape: Iterable[Dimension]) -> Value:
