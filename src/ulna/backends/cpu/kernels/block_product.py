@@ -19,6 +19,7 @@ from ulna.backends.cpu.ir import INT32, Index, Pointer, Value, Variable, smaller
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel
 from ulna.backends.cpu.kernels.render import Position, Renderer
 from ulna.backends.cpu.recipes.blocks import look_up_level, run_dot
+from ulna.backends.cpu.recipes.portable import Weights
 from ulna.graph.dimensions import ceiling_divide
 from ulna.graph.types import DType
 from ulna.lowering.block_product import PANEL, USUAL_ZERO_POINT, BlockProduct, RoundRuns
@@ -136,7 +137,8 @@ class _Product(ABC):
         if self.has_tiles:
             self.ahead.value = kernel.index(0)
             with kernel.when(end - band > STREAMED_ROWS), kernel.loop(*chunk) as number:
-                for first in self._parts():
+                self._fetch_parameters(panel, number, self.chunk)
+                with kernel.loop(0, PANEL, width) as first:
                     self.unpack(panel, number, first, self.unpacked_at(first, number - start))
         with kernel.loop(band, end, self.height) as top:
             bottom, totals = end.minimum(top + self.height), self.totals + (top - band) * PANEL
@@ -155,10 +157,6 @@ class _Product(ABC):
                     self.stream(panel, number, own, sums)
             with kernel.when(kernel.index(chunk[1]).equals(self.runs)), kernel.loop(top, bottom) as row:
                 self._finish(row, panel, totals + (row - top) * PANEL)
-
-    def _parts(self) -> Iterator[Index]:
-        with self.kernel.loop(0, PANEL, self.vectors * self.lanes) as first:
-            yield first
 
     def _row(self, row: Index) -> Pointer:
         return Position(self.kernel, {0: row}).address(self.inputs)
@@ -191,9 +189,9 @@ class _Product(ABC):
         words, run_bytes = self.words(panel, number).to(np.uint8), 4 * self.words_per_run * PANEL
         for line in range(0, run_bytes, _LINE):
             (words + (PREFETCH_BYTES + line)).prefetch()
-        self.fetch_parameters(panel, number, PREFETCH_BYTES // run_bytes + 2)
+        self._fetch_parameters(panel, number, PREFETCH_BYTES // run_bytes + 2)
 
-    def fetch_parameters(self, panel: Index, number: Index, blocks_ahead: int) -> None:
+    def _fetch_parameters(self, panel: Index, number: Index, blocks_ahead: int) -> None:
         for view in filter(None, (self.primitive.scales, self.primitive.zero_points)):
             for line in range(0, PANEL, _LINE // view.dtype.itemsize):
                 (self.parameters(view, panel, number) + (blocks_ahead * PANEL + line)).prefetch()
@@ -225,34 +223,38 @@ class _RoundedProduct(_Product):
     def products_per_cycle(self) -> int:
         return 6 * self.lanes
 
-    def _codes(self, words: Pointer, group: int) -> Value:
-        if self.blocks.bits == 8:
-            codes = (words + group * PANEL).load(self.lanes).bitcast(np.int8)
-            return codes ^ -128 if self.removed else codes
-        both = (words + group // 2 * PANEL).load(self.lanes).bitcast(np.uint8)
-        return (both >> 4 if group % 2 else both & 15).cast(np.int8)
+    def _packed(self, words: Pointer) -> Weights:
+        """Unpacks vectors of a run's codes."""
+
+        @functools.cache
+        def packed(word: int, vector: int) -> Value:
+            return (words + (word * PANEL + vector * self.lanes)).load(self.lanes, once=True).bitcast(np.uint8)
+
+        def codes(group: int, vector: int) -> Value:
+            if self.blocks.bits == 8:
+                return (packed(group, vector) ^ self.removed).cast(np.int8)
+            both = packed(group // 2, vector)
+            return (both >> 4 if group % 2 else both & 15).cast(np.int8)
+
+        return codes
 
     def stream(self, panel: Index, number: Index, inputs: Pointer, totals: Pointer) -> None:
         vectors = min(self.dot.streamed_vectors, PANEL // self.lanes)
         record = inputs + number * (self.groups + 2)
         for first in range(0, PANEL, vectors * self.lanes):
-            codes = functools.partial(self._packed_vector, self.words(panel, number) + first)
+            codes = self._packed(self.words(panel, number) + first)
             self._add(
                 self.dot.sums([record], self.groups, vectors, codes), [record], panel, number, first, totals + first
             )
-
-    def _packed_vector(self, words: Pointer, group: int, vector: int) -> Value:
-        return self._codes(words + vector * self.lanes, group)
 
     def _unpacked_vector(self, unpacked: Pointer, group: int, vector: int) -> Pointer:
         return unpacked + (group * self.vectors + vector) * 4 * self.lanes
 
     def unpack(self, panel: Index, number: Index, first: Index, unpacked: Pointer) -> None:
-        words = self.words(panel, number) + first
-        self.fetch_parameters(panel, number, self.chunk)
+        packed = self._packed(self.words(panel, number) + first)
         for group in range(0, self.groups, 2):
             for vector in range(self.vectors):
-                pair = self.dot.arranged(*(self._packed_vector(words, group + side, vector) for side in range(2)))
+                pair = self.dot.arranged(packed(group, vector), packed(group + 1, vector))
                 for side, codes in enumerate(pair):
                     self._unpacked_vector(unpacked, group + side, vector).store(codes)
 
@@ -347,7 +349,6 @@ class _FloatProduct(_Product):
 
     def unpack(self, panel: Index, number: Index, first: Index, unpacked: Pointer) -> None:
         kernel, width = self.kernel, self.vectors * self.lanes
-        self.fetch_parameters(panel, number, self.chunk)
         with kernel.loop(0, width, self.lanes) as at:
             scale = self.floats(self.parameters(self.primitive.scales, panel, number) + first + at)
             with kernel.loop(0, self.words_per_run) as word:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import ClassVar
 
 import numpy as np
@@ -12,20 +13,25 @@ from ulna.backends.cpu.recipes.arm import ByteDot, MatrixDot
 from ulna.backends.cpu.recipes.portable import Recipes, Weights, pieces
 from ulna.backends.cpu.recipes.x86 import Avx2Recipes, PairDot, QuadDot, SseRecipes, byte_pair_products
 
+_REGISTER_KINDS = {"x86_64": "v", "aarch64": "w", "armv7": "w"}
+_WIDENED_PAIRS = {"aarch64": "llvm.aarch64.neon.saddlp.v4i32.v8i16", "armv7": "llvm.arm.neon.vpaddls.v4i32.v8i16"}
+
 
 class RunDot:
     """The int32 sums of a run of at most 32 inputs in [-127, 127] by codes of weights, for a tile of rows.
 
     A vector of codes has four bytes in each lane: one group of the depth, for that lane's output.
-    This one is for any processor, and for 4-bit codes, whose sums fit int16: 32 * 127 * 15 is spread over two lanes.
+    This one multiplies bytes into int16, as `smlal` does. That holds a whole run's sums for codes of 4 bits.
     """
 
-    tile: ClassVar[tuple[int, int]] = (4, 2)
-    """Rows, and vectors of outputs."""
-    streamed_vectors: ClassVar[int] = 4
-    """How many vectors of outputs it takes at once for a single row."""
+    shapes: ClassVar[Mapping[int, tuple[tuple[int, int], int]]] = MappingProxyType({16: ((4, 1), 2), 32: ((4, 2), 4)})
+    """By the number of registers: a tile's rows and vectors of outputs, and the vectors for a single row."""
     centers_bytes: ClassVar[bool] = False
     """Whether it wants 8-bit codes less 128."""
+
+    def __init__(self, recipes: Recipes) -> None:
+        self.lanes, self.architecture = recipes.lanes, recipes.target.architecture
+        self.tile, self.streamed_vectors = self.shapes[recipes.registers]
 
     def arranged(self, first: Value, second: Value) -> tuple[Value, Value]:
         """Two groups of codes, as `sums` wants them for a whole tile."""
@@ -35,22 +41,42 @@ class RunDot:
         """For each row, whose words of codes are the input, and for each vector."""
         partials: dict[tuple[int, int], Value] = {}
         for group in range(groups):
-            codes = [weights(group, vector) for vector in range(vectors)]
+            codes = [self.operand(weights(group, vector)) for vector in range(vectors)]
             for row, words in enumerate(inputs):
-                spread = self.spread(words, group, codes[0].lanes // 4).bitcast(np.int8)
+                spread = self.operand(self.spread(words, group).bitcast(np.int8))
                 for vector in range(vectors):
                     partials[row, vector] = self.accumulate(partials.get((row, vector)), spread, codes[vector])
+            partials = {place: self.settled(partial) for place, partial in partials.items()}
         return [[self.widen(partials[row, vector]) for vector in range(vectors)] for row in range(len(inputs))]
 
-    def spread(self, words: Pointer, group: int, lanes: int) -> Value:
-        return (words + group).load(once=True).splat(lanes)
+    def settled(self, value: Value, *, in_order: bool = True) -> Value:
+        """The same value, in registers, from which LLVM learns nothing. In order, it comes before any later load."""
+        if not (kind := _REGISTER_KINDS.get(self.architecture)):
+            return value
+        statement = f'asm {"sideeffect" * in_order} "", "={kind},0"'
+        parts = pieces(value.bitcast(np.int32), self.lanes)
+        held = [part.function.value(f"call {part.type} {statement}({part})", part.dtype, part.lanes) for part in parts]
+        return concatenate(held).bitcast(value.dtype)
+
+    def operand(self, value: Value) -> Value:
+        """Where LLVM sees a mask or a repeated word, it widens the bytes first or moves their upper half down."""
+        return self.settled(value, in_order=False) if self.architecture in _WIDENED_PAIRS else value
+
+    def spread(self, words: Pointer, group: int) -> Value:
+        return (words + group).load(once=True).splat(self.lanes)
 
     def accumulate(self, partial: Value | None, inputs: Value, codes: Value) -> Value:
-        products = codes.cast(np.int16) * inputs.cast(np.int16)
+        products = inputs.cast(np.int16) * codes.cast(np.int16)
         return partial + products if partial else products
 
     def widen(self, partial: Value) -> Value:
-        return _pair_sums(_pair_sums(partial).cast(np.int32))
+        return self.widened_pairs(_pair_sums(partial))
+
+    def widened_pairs(self, halves: Value) -> Value:
+        """The int32 sums of neighbouring int16."""
+        if not (name := _WIDENED_PAIRS.get(self.architecture)):
+            return _pair_sums(halves.cast(np.int32))
+        return concatenate([halves.function.call(name, np.int32, 4, part) for part in pieces(halves, 8)])
 
 
 def _pair_sums(value: Value) -> Value:
@@ -58,12 +84,12 @@ def _pair_sums(value: Value) -> Value:
 
 
 class ByteRunDot(RunDot):
-    """For 8-bit codes, of whose products int16 holds only one or two."""
+    """For 8-bit codes, whose products are widened at once."""
 
     centers_bytes = True
 
     def accumulate(self, partial: Value | None, inputs: Value, codes: Value) -> Value:
-        pairs = _pair_sums(super().accumulate(None, inputs, codes).cast(np.int32))
+        pairs = self.widened_pairs(super().accumulate(None, inputs, codes))
         return partial + pairs if partial else pairs
 
     def widen(self, partial: Value) -> Value:
@@ -73,15 +99,17 @@ class ByteRunDot(RunDot):
 class NibblePairsDot(RunDot):
     """`vpmaddubsw`, which cannot saturate on 4-bit codes, and one `vpmaddwd` for the whole run."""
 
+    shapes = MappingProxyType({16: ((4, 2), 4), 32: ((6, 2), 2)})
+
     def accumulate(self, partial: Value | None, inputs: Value, codes: Value) -> Value:
         pairs = byte_pair_products(codes, inputs)
-        return (partial + pairs).fenced() if partial else pairs
+        return partial + pairs if partial else pairs
 
     def widen(self, partial: Value) -> Value:
         return _widened_pairs(partial)
 
 
-class BytePairsDot(RunDot):
+class BytePairsDot(NibblePairsDot):
     """`vpmaddubsw` on the codes' magnitudes, with their signs moved to the inputs: 2 * 128 * 127 fits int16."""
 
     centers_bytes = True
@@ -92,7 +120,7 @@ class BytePairsDot(RunDot):
             name = "avx2.psign.b" if some.lanes == 32 else "ssse3.psign.b.128"
             parts.append(some.function.call(f"llvm.x86.{name}", np.int8, some.lanes, some, signs))
         sums = _widened_pairs(byte_pair_products(codes.intrinsic("abs", "i1 false"), concatenate(parts)))
-        return (partial + sums).fenced() if partial else sums
+        return partial + sums if partial else sums
 
     def widen(self, partial: Value) -> Value:
         return partial
@@ -108,7 +136,7 @@ def _widened_pairs(pairs: Value) -> Value:
 class QuadRunDot(RunDot):
     """`vpdpbusd`, with the codes as its unsigned operand."""
 
-    tile = (6, 2)
+    shapes = MappingProxyType({16: ((6, 2), 4), 32: ((6, 2), 2)})
 
     def accumulate(self, partial: Value | None, inputs: Value, codes: Value) -> Value:
         return QuadDot().accumulate(partial or codes.function.constant(0, np.int32, codes.lanes // 4), codes, inputs)
@@ -120,13 +148,16 @@ class QuadRunDot(RunDot):
 class LaneRunDot(QuadRunDot):
     """`sdot`, which names one lane of a register of inputs."""
 
-    tile = (4, 4)
-    streamed_vectors = 8
+    shapes = MappingProxyType({32: ((4, 2), 4)})
     centers_bytes = True
 
-    def spread(self, words: Pointer, group: int, lanes: int) -> Value:
+    def spread(self, words: Pointer, group: int) -> Value:
         """A run of two groups is followed by two more words, so four can always be read."""
-        return (words + group // 4 * 4).load(4).shuffle([group % 4] * lanes)
+        return (words + group // 4 * 4).load(4).shuffle([group % 4] * 4)
+
+    def settled(self, value: Value, *, in_order: bool = True) -> Value:
+        """There are registers enough for LLVM to load early, which a core that runs in order needs."""
+        return value
 
     def accumulate(self, partial: Value | None, inputs: Value, codes: Value) -> Value:
         return ByteDot().accumulate(partial or codes.function.constant(0, np.int32, 4), inputs, codes)
@@ -134,6 +165,8 @@ class LaneRunDot(QuadRunDot):
 
 class MatrixRunDot(LaneRunDot):
     """`smmla`: two groups for each of two rows and two outputs. A single row takes `sdot`."""
+
+    shapes = MappingProxyType({32: ((4, 4), 4)})
 
     def arranged(self, first: Value, second: Value) -> tuple[Value, Value]:
         left, right = first.bitcast(np.int32), second.bitcast(np.int32)
@@ -158,12 +191,12 @@ class MatrixRunDot(LaneRunDot):
 def run_dot(recipes: Recipes, bits: int) -> RunDot:
     features = recipes.target.features
     if isinstance(recipes, Avx2Recipes) and recipes.vnni in features:
-        return QuadRunDot()
+        return QuadRunDot(recipes)
     if isinstance(recipes, SseRecipes):
-        return NibblePairsDot() if bits == 4 else BytePairsDot()
+        return NibblePairsDot(recipes) if bits == 4 else BytePairsDot(recipes)
     if "dotprod" in features:
-        return MatrixRunDot() if "i8mm" in features else LaneRunDot()
-    return RunDot() if bits == 4 else ByteRunDot()
+        return MatrixRunDot(recipes) if "i8mm" in features else LaneRunDot(recipes)
+    return RunDot(recipes) if bits == 4 else ByteRunDot(recipes)
 
 
 def look_up_level(recipes: Recipes, levels: Pointer, codes: Value) -> Value:
