@@ -11,7 +11,7 @@ from ai_edge_litert import schema_py_generated as schema
 import ulna
 from support import REFUSALS
 from support.cases import control
-from support.tflite_files import Layer, Subgraph, Tensor, build, constant, litert, options, pack, write
+from support.tflite_files import Layer, Subgraph, Tensor, build, constant, litert, options, pack, record, write
 from ulna import formats
 from ulna.formats.metadata import Labels, Metadata, Normalization
 from ulna.formats.tflite.metadata import read_metadata
@@ -23,12 +23,6 @@ def floats(*shape, name=""):
 
 def ramp(*shape):
     return np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
-
-
-def record(table, **fields):
-    stored = getattr(schema, f"{table}T")()
-    vars(stored).update(fields)
-    return stored
 
 
 def test_signatures_choose_a_subgraph_and_its_names():

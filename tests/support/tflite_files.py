@@ -37,6 +37,13 @@ class Layer:
     intermediates: list = field(default_factory=list)
 
 
+def record(table, **fields):
+    """Any table of the schema, as LiteRT's object API has it."""
+    stored = getattr(schema, f"{table}T")()
+    vars(stored).update(fields)
+    return stored
+
+
 def options(table, **fields):
     """For example options("Conv2D", strideH=2), with the field names of LiteRT's object API."""
     stored = getattr(schema, f"{table}OptionsT")()
@@ -135,9 +142,11 @@ def _operator(model, layer, index):
     stored.inputs, stored.outputs, stored.intermediates = (
         [index[t] if t else -1 for t in tensors] for tensors in (layer.inputs, layer.outputs, layer.intermediates)
     )
-    if layer.options:
+    if hasattr(schema.BuiltinOptions2, kind := type(layer.options).__name__[:-1]):
+        stored.builtinOptions2, stored.builtinOptions2Type = layer.options, getattr(schema.BuiltinOptions2, kind)
+    elif layer.options:
         stored.builtinOptions = layer.options
-        stored.builtinOptionsType = getattr(schema.BuiltinOptions, type(layer.options).__name__[:-1])
+        stored.builtinOptionsType = getattr(schema.BuiltinOptions, kind)
     if layer.custom_options:
         stored.customOptions = list(layer.custom_options)
     return stored

@@ -63,7 +63,8 @@ class FixedPointLSTM(LSTM):
             and all(0 < scale < math.inf for scale in self.gate_scales),
             "each normalized gate needs a positive scale",
         )
-        require(self.product.axis is None and -128 <= self.product.zero_point < 128, "the product is not int8")
+        highest = 128 if given.projection else 127
+        require(self.product.axis is None and -128 <= self.product.zero_point <= highest, "the product is not int8")
         return outputs
 
     @staticmethod

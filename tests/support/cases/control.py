@@ -1,3 +1,5 @@
+from flatbuffers import flexbuffers
+
 from support.cases import Case
 from support.tflite_files import Layer, Subgraph, Tensor, constant, options
 
@@ -25,6 +27,15 @@ def branches(name, otherwise):
     for condition in (True, False):
         subgraphs = [main, single("ADD", constant([1, 2, 3], "float32")), otherwise]
         yield Case(f"if_{name}_{condition}", subgraphs, [[condition], [0.5, -1, 2]])
+
+
+def composite():
+    """One decomposition, called twice."""
+    call = options("StableHLOComposite", name="test.shift", decompositionSubgraphIndex=1)
+    call.compositeAttributes = list(flexbuffers.Dumps({}))
+    first = Layer("STABLEHLO_COMPOSITE", [vector()], [vector()], call)
+    main = Subgraph([first, Layer("STABLEHLO_COMPOSITE", first.outputs, [vector()], call)])
+    return Case("composite", [main, single("ADD", constant([1, 2, 3], "float32"))])
 
 
 def counting_loop(carried, body_layers, body_input, body_output):
@@ -129,6 +140,7 @@ def variables():
 
 
 def cases():
+    yield composite()
     yield from branches("same_shape", single("MUL", None))
     yield from branches("other_shape", single("CONCATENATION", None, options("Concatenation")))
     yield from loops()

@@ -40,6 +40,14 @@ def cases():
         yield case(f"range_{dtype}", "RANGE", [(dtype, number) for number in numbers], Tensor(dtype))
     yield case("where", "WHERE", [Tensor("bool", (3, 4, 2))], Tensor("int64"), falls_back=True)
 
+    for name, places, shape, values in [
+        ("one", 3, [5], 7),
+        ("vector", [4, 0, 2], [6], 7),
+        ("matrix", [[1, 2], [0, 0], [2, 3]], [3, 4], [7, -8, 9]),
+    ]:
+        inputs = [("int32", places), constant(shape, "int32"), ("float32", values), ("float32", -1)]
+        yield case(f"sparse_to_dense_{name}", "SPARSE_TO_DENSE", inputs, y, options("SparseToDense"))
+
     codes, ids = np.arange(-60, 60).reshape(6, 20), ("int32", [5, 0, 5, 2])
     for name, table, output in [
         ("float32", constant(codes, "float32"), y),

@@ -74,13 +74,15 @@ def sequence_shape(time_major):
     return (STEPS, BATCH, FEATURES) if time_major else (BATCH, STEPS, FEATURES)
 
 
-def lstm(kind, parts="", single=False, cell_exponent=-11, **fields):
-    name = "_".join(["lstm", kind, *parts.split(), *["step"] * single, str(-cell_exponent), *fields])
+def lstm(kind, parts="", single=False, cell_exponent=-11, product=None, **fields):
+    name = "_".join(
+        ["lstm", kind, *parts.split(), *map(str, product or ()), *["step"] * single, str(-cell_exponent), *fields]
+    )
     make = Parameters(name, kind)
     weights, states, gains = make.lstm(parts, cell_exponent)
     x = make.input(*((BATCH, FEATURES) if single else sequence_shape(fields.get("timeMajor"))))
     output = Tensor(x.dtype, (), states[0].scale, states[0].zero_point)
-    product = Tensor("int8", (0,), 0.008, -6) if "projection" in parts else Tensor("int8", (0,), 0.009, 11)
+    product = Tensor("int8", (0,), *(product or ((0.008, -6) if "projection" in parts else (0.009, 11))))
     sums = [Tensor("int16", (0,), scale) for scale in make.random.uniform(2e-4, 4e-4, 4)]
     layer = Layer(
         "LSTM" if single else "UNIDIRECTIONAL_SEQUENCE_LSTM",
@@ -138,6 +140,8 @@ def cases():
         yield lstm(kind, "normalized")
         yield lstm(kind, everything, single=True)
     yield lstm("int8", "peephole projection")
+    for saturating in (0.001, 40), (0.001, -128):
+        yield lstm("int8", "projection", product=saturating)
     yield lstm("int8", cell_exponent=-15)
     yield lstm("int8", cell_exponent=-9)
     yield lstm("float32", fusedActivationFunction=RELU6)

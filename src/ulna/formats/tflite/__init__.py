@@ -19,7 +19,7 @@ from ulna.ops.control import Deferred
 
 def read(data: memoryview, *, shapes: Shapes, signature: str | None, external: ExternalFiles) -> Graph:
     """Without a signature, the model is the first subgraph, and its inputs and outputs have their tensors' names."""
-    file = File(data)
+    file = File(data, external)
     return read_entry(file, entry_point(file, signature), shapes)
 
 
@@ -57,7 +57,7 @@ def open_axes(data: memoryview, signature: str | None) -> dict[str, tuple[int, .
 
 
 def data_files(data: memoryview) -> list[str]:
-    return []
+    return File(data).data_files()
 
 
 def entry_point(file: File, signature: str | None) -> Signature:
@@ -84,7 +84,7 @@ def entry_point(file: File, signature: str | None) -> Signature:
 def _input(flow: Flow, name: str, tensor: StoredTensor, shapes: Shapes) -> Value:
     if tensor.refusal:
         if not any(tensor.index in layer.inputs for layer in flow.layers):
-            raise UnsupportedError(tensor.refusal)
+            raise UnsupportedError(f"the input {name!r}: {tensor.refusal}")
         return Value(FLOAT32.of_shape(()), name)  # The layers that read it are refused.
     return Value(tensor.type.with_shape(shapes.get(name, tensor.type.shape)), name, tensor.index)
 

@@ -25,6 +25,8 @@ def _callees(layer: Layer[int]) -> list[int]:
         case "WHILE":  # A body is translated a second time if it changes a shape.
             options = layer.content.options(tflite.WhileOptions)
             return [options.CondSubgraphIndex, options.BodySubgraphIndex, options.BodySubgraphIndex]
+        case "STABLEHLO_COMPOSITE":
+            return [layer.content.options(tflite.StableHLOCompositeOptions).DecompositionSubgraphIndex]
         case "CALL_ONCE":
             return [layer.content.options(tflite.CallOnceOptions).InitSubgraphIndex]
     return []

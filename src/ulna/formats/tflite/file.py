@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import math
 import struct
@@ -15,10 +16,12 @@ from typing import Any
 import numpy as np
 import tflite
 from flatbuffers import flexbuffers
+from flatbuffers.number_types import Uint8Flags, Uint32Flags, Uint64Flags
 
 from ulna import limits
 from ulna.errors import ModelError, UnsupportedError
-from ulna.formats.tflite import weights
+from ulna.formats.external import ExternalFiles
+from ulna.formats.tflite import blockwise, slots, weights
 from ulna.formats.translation import Layer
 from ulna.graph import Element, Quantization, Source, TensorType, Value, require
 from ulna.records import Array, as_dtype
@@ -29,7 +32,7 @@ def enumeration(schema_enum: type) -> dict[int, str]:
     return {value: name for name, value in vars(schema_enum).items() if not name.startswith("_")}
 
 
-_OPERATORS = enumeration(tflite.BuiltinOperator)
+_OPERATORS = enumeration(tflite.BuiltinOperator) | {209: "STABLEHLO_CASE"}
 _TYPES = enumeration(tflite.TensorType) | {19: "INT2", 20: "UINT4", 21: "FLOAT8_E4M3FN", 22: "FLOAT8_E5M2"}
 _PACKED = {"int2": ("int8", 2), "int4": ("int8", 4), "uint4": ("uint8", 4)}
 """Types narrower than a byte, with the type that their constants are widened to, and their bits."""
@@ -40,6 +43,14 @@ _INDEX_VECTORS = {1: tflite.Int32Vector, 2: tflite.Uint16Vector, 3: tflite.Uint8
 _OPTIONS = enumeration(tflite.BuiltinOptions)
 _LATER_OPTIONS = enumeration(tflite.BuiltinOptions2)
 _EMPTY_TABLE = struct.pack("<IHHi", 8, 4, 4, 4)
+
+# What the schema has gained since the `tflite` package was generated: enumerations' values, and fields' numbers.
+_BLOCKWISE, _DETAILS = 2, {1: "custom", 3: "multi-axis"}
+_QUANT_SPEC = 5
+_TENSOR_EXTERNAL_BUFFER = 10
+_MODEL_GROUPS, _MODEL_EXTERNAL_BUFFERS = 8, 9
+_GROUP_NAME = 0
+_EXTERNAL_ID, _EXTERNAL_GROUP, _EXTERNAL_OFFSET, _EXTERNAL_LENGTH, _EXTERNAL_PACKING = range(5)
 
 
 @contextlib.contextmanager
@@ -63,9 +74,17 @@ def _text(data: bytes | None) -> str:
     return (data or b"").decode(errors="replace")
 
 
+@functools.cache
+def _field_count(table_name: str) -> int:
+    """Of a table as the `tflite` package knows it. Only the function that starts writing one tells."""
+    counts: list[int] = []
+    getattr(tflite, f"{table_name}Start")(SimpleNamespace(StartObject=counts.append))
+    return counts[0]
+
+
 @dataclass(frozen=True)
 class StoredTensor:
-    file: File
+    subgraph: Subgraph
     name: str
     index: int
     table: Any
@@ -79,7 +98,9 @@ class StoredTensor:
     def content(self) -> memoryview:
         """A constant's bytes; empty for any other tensor."""
         with reading():
-            return self.file.buffer(self.table.Buffer()) if self.table.Buffer() else memoryview(b"")
+            if external := slots.number(self.table._tab, _TENSOR_EXTERNAL_BUFFER, Uint32Flags):
+                return self.subgraph.file.external_buffer(external)
+            return self.subgraph.file.buffer(self.table.Buffer()) if self.table.Buffer() else memoryview(b"")
 
     @cached_property
     def is_variable(self) -> bool:
@@ -97,38 +118,70 @@ class StoredTensor:
     def refusal(self) -> str | None:
         """Why Ulna has no type for this tensor, if that is so."""
         if not (self.type_name in _PLAIN or (self.type_name in _PACKED and self.content)):
-            return f"the tensor {self.name!r} is of type {self.type_name}"
+            return f"a tensor of type {self.type_name} is not supported"
         with reading():
-            if (stored := self.table.Quantization()) and stored.DetailsType():
-                return f"the tensor {self.name!r} has a blockwise or custom quantization"
+            if (stored := self.table.Quantization()) and (kind := stored.DetailsType()):
+                if kind != _BLOCKWISE:
+                    return f"{_DETAILS.get(kind, 'an unknown kind of')} quantization is not supported"
+                if not self.content:
+                    return "blockwise quantization is supported only for constants"
+                if slots.first_present(stored.Details(), blockwise.FIELD_COUNT):
+                    return "a blockwise quantization has a field that is newer than Ulna"
         return None
 
     @cached_property
+    def blocks(self) -> blockwise.Blockwise | None:
+        with reading():
+            stored = self.table.Quantization()
+            if not stored or stored.DetailsType() != _BLOCKWISE:
+                return None
+            return blockwise.Blockwise.read(stored.Details(), self.table.ShapeLength())
+
+    @cached_property
     def type(self) -> TensorType:
-        """What the file claims. Raises `UnsupportedError` for strings and the like."""
+        """What the file claims, or float32 for blockwise weights. Raises `UnsupportedError` for strings and such."""
         if self.refusal:
-            raise UnsupportedError(self.refusal)
-        dtype = as_dtype(_PACKED[self.type_name][0] if self.type_name in _PACKED else self.type_name)
+            raise UnsupportedError(f"the tensor {self.name!r}: {self.refusal}")
+        dtype = np.dtype(np.float32) if self.blocks else self._dtype
         with reading():
             shape = _vector(self.table, "Shape")
             limits.check_tensor(shape, dtype.itemsize)
             return Element(dtype, self._quantization(len(shape)) if dtype.kind in "iu" else None).of_shape(shape)
 
     def constant(self) -> Value:
-        """Packed and sparse weights arrive as plain arrays."""
+        """Packed, sparse and blockwise weights arrive as plain arrays."""
+        array = self.codes()
+        if self.blocks:
+            scales, zero_points = self.block_parameters(self.blocks)
+            array = self.blocks.dequantize(array, scales, zero_points)
+        return Value(self.type, self.name, self.index, data=array)
+
+    def codes(self) -> Array:
+        """A constant's stored values, one to an element."""
         with reading():
             shape, sparsity = self.type.static_shape, self.table.Sparsity()
             if sparsity:
                 order, blocks = _vector(sparsity, "TraversalOrder"), _vector(sparsity, "BlockMap")
                 levels = [_level(dimension) for dimension in _tables(sparsity, "DimMetadata")]
-                array = weights.densify(self._elements, shape, order, blocks, levels)
-            else:
-                require(self.content or 0 in shape, f"the tensor {self.name!r} is read before anything writes it")
-                array = self._elements(math.prod(shape)).reshape(shape)
-            return Value(self.type, self.name, self.index, data=array)
+                return weights.densify(self._elements, shape, order, blocks, levels)
+            require(self.content or 0 in shape, f"the tensor {self.name!r} is read before anything writes it")
+            return self._elements(math.prod(shape)).reshape(shape)
+
+    def block_parameters(self, blocks: blockwise.Blockwise) -> tuple[Array, Array | None]:
+        """The scales, and any zero points."""
+        scales = self.subgraph.tensor(blocks.scales).codes()
+        offsets = self.subgraph.tensor(blocks.zero_points) if blocks.zero_points >= 0 else None
+        if offsets and offsets.index == 0:  # Also the default, so it counts only if tensor 0 can be nothing else.
+            is_meant = offsets.content and not offsets.blocks and blocks.scales and offsets.type.shape == scales.shape
+            offsets = offsets if is_meant else None
+        return scales, offsets.codes() if offsets else None
+
+    @property
+    def _dtype(self) -> np.dtype[Any]:
+        return as_dtype(_PACKED[self.type_name][0] if self.type_name in _PACKED else self.type_name)
 
     def _elements(self, count: int) -> Array:
-        dtype = self.type.dtype
+        dtype = self._dtype
         bits = _PACKED[self.type_name][1] if self.type_name in _PACKED else 8 * dtype.itemsize
         require(8 * len(self.content) >= count * bits, f"the tensor {self.name!r} has too few bytes for {self.type}")
         if bits < 8:
@@ -186,15 +239,32 @@ class StoredOperator:
         require(isinstance(options, dict), "its custom options are not a map")
         return options
 
+    @property
+    def refusal(self) -> str | None:
+        """An option that `options` would not show, since it is newer than the `tflite` package."""
+        with reading():
+            for kind, stored in self._stored_options():
+                if kind == "FullyConnectedOptions" and slots.numbers(stored, _QUANT_SPEC, Uint8Flags):
+                    return "the option quant_spec is not supported"
+                known = _QUANT_SPEC + 1 if kind == "FullyConnectedOptions" else _field_count(kind)
+                if (slot := slots.first_present(stored, known)) is not None:
+                    return f"field {slot} of {kind} is newer than Ulna"
+        return None
+
+    def _stored_options(self) -> list[tuple[str, Any]]:
+        """Each table of options that the operator has, with the name of its type."""
+        unions = (
+            (_OPTIONS.get(self.table.BuiltinOptionsType(), "NONE"), self.table.BuiltinOptions()),
+            (_LATER_OPTIONS.get(self.table.BuiltinOptions2Type(), "NONE"), self.table.BuiltinOptions2()),
+        )
+        return [(kind, stored) for kind, stored in unions if stored and kind != "NONE"]
+
     def options(self, schema_table: Any) -> SimpleNamespace:
         """The fields of its options by their accessors' names. A file without options means the defaults."""
         with reading():
             options = schema_table.GetRootAs(_EMPTY_TABLE)
-            for kind, stored in (
-                (_OPTIONS.get(self.table.BuiltinOptionsType()), self.table.BuiltinOptions()),
-                (_LATER_OPTIONS.get(self.table.BuiltinOptions2Type()), self.table.BuiltinOptions2()),
-            ):
-                if stored and kind == schema_table.__name__:
+            for kind, stored in self._stored_options():
+                if kind == schema_table.__name__:
                     options.Init(stored.Bytes, stored.Pos)
             fields = {}
             for name, member in vars(schema_table).items():
@@ -235,7 +305,7 @@ class Subgraph:
             with reading():
                 self._require_tensors([index])
                 table = self._table.Tensors(index)
-                self._tensors[index] = StoredTensor(self.file, _text(table.Name()), index, table)
+                self._tensors[index] = StoredTensor(self, _text(table.Name()), index, table)
         return self._tensors[index]
 
 
@@ -249,8 +319,8 @@ class Signature:
 
 
 class File:
-    def __init__(self, data: memoryview) -> None:
-        self.data = data
+    def __init__(self, data: memoryview, external: ExternalFiles | None = None) -> None:
+        self.data, self._external = data, external
         with reading():
             self._model = tflite.Model.GetRootAs(data)
             require(self._model.Version() == 3, f"the .tflite schema version is {self._model.Version()}, not 3")
@@ -298,3 +368,26 @@ class File:
         if stored.Offset() > 1:  # Models over 2 GB keep their weights after the flatbuffer.
             return self.data[stored.Offset() : stored.Offset() + stored.Size()]
         return memoryview(b"") if stored.DataIsNone() else stored.DataAsNumpy().data
+
+    def data_files(self) -> list[str]:
+        """The files that hold external buffers."""
+        with reading():
+            return [slots.text(group, _GROUP_NAME) for group in slots.children(self._model._tab, _MODEL_GROUPS)]
+
+    @cached_property
+    def _external_buffers(self) -> dict[int, Any]:
+        buffers = slots.children(self._model._tab, _MODEL_EXTERNAL_BUFFERS)
+        return {slots.number(stored, _EXTERNAL_ID, Uint32Flags): stored for stored in buffers}
+
+    def external_buffer(self, id: int) -> memoryview:
+        require(id in self._external_buffers, f"there is no external buffer {id}")
+        stored = self._external_buffers[id]
+        if (packing := slots.text(stored, _EXTERNAL_PACKING)) not in ("", "unpacked"):
+            raise UnsupportedError(f"an external buffer has the packing {packing!r}, which is not supported")
+        if not self._external:
+            raise UnsupportedError("external buffers are read only by ulna.load, for layers that it translates at once")
+        location = self.data_files()[slots.number(stored, _EXTERNAL_GROUP, Uint32Flags)]
+        offset, length = (slots.number(stored, slot, Uint64Flags) for slot in (_EXTERNAL_OFFSET, _EXTERNAL_LENGTH))
+        content = self._external.read(location)
+        require(offset + length <= len(content), f"the file {location!r} is too short for external buffer {id}")
+        return content[offset : offset + length]

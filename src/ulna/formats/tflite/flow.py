@@ -105,6 +105,9 @@ class Flow:
             case "WHILE", _, _:
                 chosen = options(tflite.WhileOptions)
                 effects = self._calls((chosen.CondSubgraphIndex, chosen.BodySubgraphIndex), inputs, outputs)
+            case "STABLEHLO_COMPOSITE", _, _:
+                decomposition = options(tflite.StableHLOCompositeOptions).DecompositionSubgraphIndex
+                effects = self._calls((decomposition,), inputs, outputs)
         if effects.callees:
             touched = [name for key, name in zip(inputs, touched, strict=True) if key not in self.handles]
             inputs, outputs = ([key for key in keys if key not in self.handles] for keys in (inputs, outputs))

@@ -18,6 +18,7 @@ from flatbuffers.table import Table
 
 from ulna.errors import ModelError
 from ulna.formats.metadata import ULTRALYTICS_PIXELS, Labels, Metadata, Normalization
+from ulna.formats.tflite import slots
 from ulna.formats.tflite.file import File, reading
 from ulna.graph import require
 
@@ -36,10 +37,12 @@ def read_metadata(data: memoryview) -> Metadata:
     subgraph = file.subgraph(0)
     with reading():
         stored = file.metadata("TFLITE_METADATA")
-        described = _tables(Table(stored, struct.unpack_from("<I", stored)[0]), _MODEL_SUBGRAPHS) if stored else []
+        described = (
+            slots.children(Table(stored, struct.unpack_from("<I", stored)[0]), _MODEL_SUBGRAPHS) if stored else []
+        )
 
         def tensors(slot: int, indices: Sequence[int]) -> list[Table | None]:
-            tables = _tables(described[0], slot) if described else []
+            tables = slots.children(described[0], slot) if described else []
             return [tables[position] if position < len(tables) else None for position in range(len(indices))]
 
         inputs, outputs = tensors(_SUBGRAPH_INPUTS, subgraph.inputs), tensors(_SUBGRAPH_OUTPUTS, subgraph.outputs)
@@ -63,19 +66,21 @@ def _ultralytics_properties(data: memoryview) -> dict[str, str]:
 
 
 def _normalization(tensor: Table) -> Normalization | None:
-    for unit in _tables(tensor, _TENSOR_PROCESS_UNITS):
-        if _byte(unit, _UNIT_KIND) == _NORMALIZATION and (offset := _offset(unit, _UNIT_OPTIONS)):
-            options = Table(unit.Bytes, unit.Indirect(unit.Pos + offset))
-            return Normalization(_floats(options, _MEAN) or (0.0,), _floats(options, _STD) or (1.0,))
+    for unit in slots.children(tensor, _TENSOR_PROCESS_UNITS):
+        if slots.number(unit, _UNIT_KIND, Uint8Flags) == _NORMALIZATION and (
+            options := slots.child(unit, _UNIT_OPTIONS)
+        ):
+            mean, std = (slots.numbers(options, slot, Float32Flags) for slot in (_MEAN, _STD))
+            return Normalization(mean or (0.0,), std or (1.0,))
     return None
 
 
 def _labels(tensor: Table, data: memoryview) -> Labels | None:
     """The first list of labels; any others are translations. It may be named but not packed with the model."""
-    for entry in _tables(tensor, _TENSOR_FILES):
-        kind, offset = _byte(entry, _FILE_KIND), _offset(entry, _FILE_NAME)
-        if kind in (_AXIS_LABELS, _VALUE_LABELS) and offset:
-            content = _packed_file(data, entry.String(entry.Pos + offset).decode(errors="replace"))
+    for entry in slots.children(tensor, _TENSOR_FILES):
+        kind, name = slots.number(entry, _FILE_KIND, Uint8Flags), slots.text(entry, _FILE_NAME)
+        if kind in (_AXIS_LABELS, _VALUE_LABELS) and name:
+            content = _packed_file(data, name)
             if content is not None:
                 lines = (line.decode(errors="replace").strip() for line in content.splitlines())
                 return Labels(tuple(lines), of_values=kind == _VALUE_LABELS)
@@ -94,23 +99,3 @@ def _packed_file(data: memoryview, name: str) -> bytes | None:
             return archive.read(name)
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
         raise ModelError(f"the files packed with the model are damaged: {error}") from error
-
-
-def _offset(table: Table, slot: int) -> int:
-    return table.Offset(4 + 2 * slot)
-
-
-def _byte(table: Table, slot: int) -> int:
-    return table.GetSlot(4 + 2 * slot, 0, Uint8Flags)
-
-
-def _floats(table: Table, slot: int) -> tuple[float, ...]:
-    offset = _offset(table, slot)
-    return tuple(table.GetVectorAsNumpy(Float32Flags, offset).tolist()) if offset else ()
-
-
-def _tables(table: Table, slot: int) -> list[Table]:
-    if not (offset := _offset(table, slot)):
-        return []
-    start = table.Vector(offset)
-    return [Table(table.Bytes, table.Indirect(start + 4 * index)) for index in range(table.VectorLen(offset))]

@@ -39,7 +39,7 @@ class SubgraphTranslator(Translator[int]):
         if layer.source.operator not in ROWS:
             return "Ulna does not have this operator"
         tensors = (self.flow.tensor(key) for key in (*layer.inputs, *layer.outputs) if key is not None)
-        return next((tensor.refusal for tensor in tensors if tensor.refusal), None)
+        return next((tensor.refusal for tensor in tensors if tensor.refusal), layer.content.refusal)
 
     def declared_type(self, key: int) -> TensorType | None:
         tensor = self.flow.tensor(key)
@@ -105,6 +105,6 @@ def run_flow(
     computed = {key for layer in flow.layers for key in layer.outputs}
     for key in wanted:
         if key not in computed and (refusal := flow.tensor(key).refusal):
-            raise UnsupportedError(refusal)
+            raise UnsupportedError(f"the output {flow.tensor(key).name!r}: {refusal}")
     results = SubgraphTranslator(flow, values, batch).translate(flow.layers, [*wanted, *flow.last.values()])
     return results[: len(wanted)], {**variables, **dict(zip(flow.last, results[len(wanted) :], strict=True))}

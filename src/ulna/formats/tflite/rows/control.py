@@ -1,4 +1,4 @@
-"""Branches, loops and resource variables. `Flow` has already turned handles into the variables' values."""
+"""Branches, loops, calls and resource variables. `Flow` has already turned handles into the variables' values."""
 
 from __future__ import annotations
 
@@ -22,6 +22,13 @@ def read_variable(call: Call) -> Value:
 def assign_variable(call: Call) -> list[Value]:
     call.write(0, call[1])
     return []
+
+
+@row("STABLEHLO_COMPOSITE")
+def composite(call: Call) -> Sequence[Value]:
+    """Its decomposition defines it, and is written out in its place. Its name and attributes only describe that."""
+    (callee,) = call.effects.callees
+    return _own_outputs(call, _results(call, callee, call.operands))
 
 
 @row("IF")
@@ -64,12 +71,16 @@ def loop(call: Call) -> Sequence[Value]:
 
 
 def _graph(call: Call, callee: Flow, types: Sequence[TensorType]) -> Graph:
-    """A subgraph from its inputs and the layer's variables, to its outputs and those variables."""
-    names, count = call.effects.variables, len(callee.inputs)
     inputs = [Value(type) for type in types]
-    variables = dict(zip(names, inputs[count:], strict=True))
-    outputs, after = call.translator.inner(callee, inputs[:count], variables)
-    return Graph(inputs, [*outputs, *(after[name] for name in names)])
+    return Graph(inputs, _results(call, callee, inputs))
+
+
+def _results(call: Call, callee: Flow, arguments: Sequence[Value]) -> list[Value]:
+    """From a subgraph's inputs and the layer's variables, to its outputs and those variables."""
+    names, count = call.effects.variables, len(callee.inputs)
+    variables = dict(zip(names, arguments[count:], strict=True))
+    outputs, after = call.translator.inner(callee, arguments[:count], variables)
+    return [*outputs, *(after[name] for name in names)]
 
 
 def _own_outputs(call: Call, results: Sequence[Value]) -> Sequence[Value]:

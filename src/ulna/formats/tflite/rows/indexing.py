@@ -62,6 +62,16 @@ def scatter_nd(call: Call) -> Value:
     return apply(ScatterND(merge=Merge.ADD), zeros, indices, updates)
 
 
+@row("SPARSE_TO_DENSE")
+def sparse_to_dense(call: Call) -> Value:
+    """As in LiteRT, the indices may come in any order, whatever `validate_indices` says."""
+    indices, values, default = call[0], layouts.reinterpret(call[2], None), layouts.reinterpret(call[3], None)
+    require(indices.rank <= 2 and values.rank <= 1, f"cannot place {values.type} at {indices.type}")
+    places = indices if indices.rank == 2 else layouts.reshape(indices, (indices.type.size, 1))
+    background = apply(Broadcast(tuple(call.integers(1))), layouts.reshape(default, ()))
+    return apply(ScatterND(), background, places, apply(Broadcast(places.shape[:1]), values))
+
+
 @row("DYNAMIC_UPDATE_SLICE")
 def dynamic_update_slice(call: Call) -> Value:
     return apply(UpdateSlice(), as_output(call, call[0]), as_output(call, call[1]), call[2])

@@ -230,7 +230,8 @@ def _lstm(
             operands = operands._replace(peepholes=_misplaced_peepholes(operands, 3 - first, together))
         scales = _intermediates(call)
         gate_scales = tuple(element.scale for element in scales[first:4]) if operands.gains else ()
-        product = Quantization(scales[4].scale, scales[4].zero_point)
+        # Before a projection, LiteRT negates the product's zero point. That shows only where the product saturates.
+        product = Quantization(scales[4].scale, -scales[4].zero_point if projection else scales[4].zero_point)
         return _run(call, FixedPointLSTM(product=product, gate_scales=gate_scales, **settings), operands, states)
     activation, dynamic_range = _activation(options), _dynamic_range(x, matrix, options)
     operator = LSTM(activation=activation, output_activation=activation, dynamic_range=dynamic_range, **settings)
