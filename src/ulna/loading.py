@@ -79,7 +79,7 @@ def load(
     options |= {"backends": [backend.name for backend in chosen], "shapes": shapes, "extra_outputs": extra}
     options["tuning_file"] = chosen[0].options.tuning_file
     if isinstance(source, Graph):
-        compiled = compile_model(fix_shapes(with_extra_outputs(lambda: source, extra), shapes), chosen)
+        compiled = compile_model(fix_shapes(with_extra_outputs(lambda _: source, extra), shapes), chosen)
         origin = Origin(source, options)
     else:
         data, path = read_source(source)

@@ -89,7 +89,7 @@ def test_parameters_that_arrive_at_run_time():
 @pytest.mark.parametrize("backends", BACKENDS)
 @pytest.mark.parametrize(
     ("otherwise", "deferred"),
-    [("Neg (x)", False), ("Concat <axis=0> (x, x)", False), ("Flatten (x)", True), ("Tile (x, n)", True)],
+    [("Neg (x)", False), ("Concat <axis=0> (x, x)", False), ("Flatten (x)", True), ("Tile (x, n)", False)],
 )
 def test_if(otherwise, deferred, backends):
     branches = f"then_branch = a () => (p) {{ p = Mul (x, h) }}, else_branch = b () => (q) {{ q = {otherwise} }}"

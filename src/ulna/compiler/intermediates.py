@@ -6,24 +6,23 @@ import difflib
 from collections.abc import Callable, Sequence
 
 from ulna.errors import InputError
-from ulna.formats.listing import Listing, filling
+from ulna.formats.listing import Listing
 from ulna.graph import Graph
 
 
-def listed(read: Callable[[], Graph], wanted: Sequence[str] = ()) -> tuple[Graph, Listing]:
+def listed(read: Callable[[Listing | None], Graph], wanted: Sequence[str] = ()) -> tuple[Graph, Listing]:
     """The graph that `read` gives, with its layers and tensors."""
     listing = Listing(frozenset(wanted))
-    with filling(listing):
-        graph = read()
+    graph = read(listing)
     if not listing.layers:
         listing.read_off(graph)
     return graph, listing
 
 
-def with_extra_outputs(read: Callable[[], Graph], names: Sequence[str]) -> Graph:
+def with_extra_outputs(read: Callable[[Listing | None], Graph], names: Sequence[str]) -> Graph:
     """The graph that `read` gives, with the named tensors after its own outputs."""
     if not names:
-        return read()
+        return read(None)
     graph, listing = listed(read, names)
     values = {value.name: value for value in graph.inputs}
     values |= {name: tensor.value for name, tensor in listing.tensors.items() if tensor.value}

@@ -13,6 +13,7 @@ from ulna.compiler.intermediates import with_extra_outputs
 from ulna.errors import Error, InputError, ModelError
 from ulna.formats import Shapes
 from ulna.formats.external import ExternalFiles
+from ulna.formats.listing import Listing
 from ulna.graph import Graph, Symbolic
 from ulna.graph.rewrite import specialize
 from ulna.guard import guarded
@@ -44,7 +45,12 @@ def import_graph(
 
 @guarded("read")
 def read_graph(
-    data: memoryview, path: Path | None, shapes: Shapes, signature: str | None, external: ExternalFiles | None = None
+    data: memoryview,
+    path: Path | None,
+    shapes: Shapes,
+    signature: str | None,
+    external: ExternalFiles | None = None,
+    listing: Listing | None = None,
 ) -> Graph:
     """The graph as its importer leaves it. Pass `external` to learn which other files were read."""
     if not isinstance(signature, str | None):
@@ -54,7 +60,9 @@ def read_graph(
     if not isinstance(data.obj, bytes) and not (path and not path.stat().st_mode & 0o222):
         data = memoryview(bytes(data))
     importer = formats.importer(formats.identify(data))
-    return importer.read(data, shapes=shapes, signature=signature, external=external or ExternalFiles(path))
+    return importer.read(
+        data, shapes=shapes, signature=signature, external=external or ExternalFiles(path), listing=listing
+    )
 
 
 @guarded("read")

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Protocol, cast
 from ulna import archive, system
 from ulna.errors import ModelError
 from ulna.formats.metadata import Metadata
-from ulna.graph import Graph, Value
+from ulna.graph import Graph, TensorType, Value
 
 if TYPE_CHECKING:
     from ulna.formats.external import ExternalFiles
+    from ulna.formats.listing import Listing
     from ulna.ops.control import Deferred
 
 Shapes = Mapping[str, Sequence[int]]
@@ -23,8 +24,19 @@ Shapes = Mapping[str, Sequence[int]]
 class Importer(Protocol):
     """What the package of each format offers."""
 
-    def read(self, data: memoryview, *, shapes: Shapes, signature: str | None, external: ExternalFiles) -> Graph:
-        """The model in data. `shapes` overrides inputs' shapes; `external` gives the files that it names."""
+    def read(
+        self,
+        data: memoryview,
+        *,
+        shapes: Shapes,
+        signature: str | None,
+        external: ExternalFiles,
+        listing: Listing | None = None,
+    ) -> Graph:
+        """The model in data. `shapes` overrides inputs' shapes; `external` gives the files that it names.
+
+        A `listing` is filled with the layers and tensors of the main graph.
+        """
 
     def read_metadata(self, data: memoryview) -> Metadata:
         """What the model says about its own use. Only a format in `_METADATA_MARKS` has this."""
@@ -97,6 +109,15 @@ def open_axes(data: memoryview, signature: str | None) -> dict[str, tuple[int, .
 
             return ulna.open_axes(data)
     return {}
+
+
+def optional_inputs(data: memoryview) -> dict[str, TensorType]:
+    """Inputs that have a default in the file. Each is a constant, unless `shapes` names it. Only ONNX has such."""
+    if identify(data) != "onnx":
+        return {}
+    from ulna.formats import onnx
+
+    return onnx.optional_inputs(data)
 
 
 def read_metadata(data: memoryview, signature: str | None = None) -> Metadata:

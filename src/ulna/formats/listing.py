@@ -6,9 +6,7 @@ until run time, so many of a file's tensors are values that nothing in the graph
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Container, Hashable, Iterator
-from contextvars import ContextVar
+from collections.abc import Container, Hashable
 from dataclasses import dataclass, field
 
 from ulna.graph import Graph, Source, TensorType, Value
@@ -51,16 +49,3 @@ class Listing:
                 if name := outputs.get(value) or value.name:
                     self.add(name, layers[-1]).value = value
         self.layers = list(dict.fromkeys(layers))
-
-
-_listing: ContextVar[Listing | None] = ContextVar("listing", default=None)
-
-
-@contextlib.contextmanager
-def filling(listing: Listing | None) -> Iterator[Listing | None]:
-    """Have the importer that runs in the block fill in `listing`. Yields the one that it displaces."""
-    displaced, token = _listing.get(), _listing.set(listing)
-    try:
-        yield displaced
-    finally:
-        _listing.reset(token)

@@ -59,10 +59,10 @@ class Imported:
         return [tensor for tensor in tensors if (tensor.value in varying if tensor.value else tensor.layer in needed)]
 
 
-def _reader(source: Any, shapes: Mapping[str, Any], signature: str | None) -> Callable[[], Graph]:
+def _reader(source: Any, shapes: Mapping[str, Any], signature: str | None) -> Callable[[Listing | None], Graph]:
     if isinstance(source, Graph):
-        return lambda: source
-    return functools.partial(read_graph, *read_source(source), shapes, signature)
+        return lambda _: source
+    return functools.partial(read_graph, *read_source(source), shapes, signature, None)
 
 
 def graph_of(origin: Origin, shapes: Mapping[str, Any]) -> Graph:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from types import EllipsisType
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ulna.graph import Dimension, Element, Quantization, Value, require
 from ulna.graph.dimensions import assume_equal, bounds, ceiling_divide, maximum, minimum, product
@@ -58,16 +58,16 @@ def slice_bounds(
     """The first index and the count of Python's `[start:stop:step]`. Anything but the step may be symbolic."""
     require(step != 0, "the step of a slice must not be zero")
     if step > 0:
-        first = 0 if start is None else maximum(_from_end(start, extent), 0)
-        span = (extent if stop is None else minimum(_from_end(stop, extent), extent)) - first
+        first = 0 if start is None else maximum(from_end(start, extent), 0)
+        span = (extent if stop is None else minimum(from_end(stop, extent), extent)) - first
     else:
-        first = extent - 1 if start is None else minimum(_from_end(start, extent), extent - 1)
-        span = first - (-1 if stop is None else maximum(_from_end(stop, extent), -1))
+        first = extent - 1 if start is None else minimum(from_end(start, extent), extent - 1)
+        span = first - (-1 if stop is None else maximum(from_end(stop, extent), -1))
     count = maximum(ceiling_divide(span, abs(step)), 0)
     return 0 if count == 0 else first, count
 
 
-def _from_end(index: Dimension, extent: Dimension) -> Dimension:
+def from_end(index: Dimension, extent: Dimension) -> Dimension:
     """The index, plus the extent if it is negative."""
     if bounds(index)[0] >= 0 or index + 1 == extent:
         return index
@@ -103,23 +103,26 @@ def subscript(x: Value, items: Sequence[Subscript]) -> Value:
             ranges[axis], axis = (start, count, step), axis + 1
             shape.append(count)
         else:
-            ranges[axis], axis = (_from_end(item, x.shape[axis]), 1, 1), axis + 1
+            ranges[axis], axis = (from_end(item, x.shape[axis]), 1, 1), axis + 1
     sliced = slice_axes(x, ranges)
     return sliced if sliced.shape == tuple(shape) else apply(Reshape(tuple(shape)), sliced)
 
 
-def strided_slice(
-    x: Value,
-    begin: Sequence[int],
-    end: Sequence[int],
-    strides: Sequence[int],
+def strided_slice(x: Value, begin: Sequence[int], end: Sequence[int], strides: Sequence[int], **masks: int) -> Value:
+    return subscript(x, strided_items(begin, end, strides, **masks))
+
+
+def strided_items(
+    begin: Sequence[Any],
+    end: Sequence[Any],
+    strides: Sequence[Any],
     *,
     begin_mask: int = 0,
     end_mask: int = 0,
     ellipsis_mask: int = 0,
     new_axis_mask: int = 0,
     shrink_axis_mask: int = 0,
-) -> Value:
+) -> list[Any]:
     """TensorFlow's encoding of a subscript: bit i of each mask describes entry i of the three lists."""
     require(len(begin) == len(end) == len(strides), "a slice's begin, end and strides differ in length")
     items: list[Subscript] = []
@@ -133,7 +136,7 @@ def strided_slice(
             items.append(0 if begin_mask & bit else start)
         else:
             items.append(slice(None if begin_mask & bit else start, None if end_mask & bit else stop, step))
-    return subscript(x, items)
+    return items
 
 
 def reverse(x: Value, axes: Iterable[int]) -> Value:

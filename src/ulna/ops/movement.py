@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulna.graph import Element, Operator, Quantization, Shape, Tensor, TensorType, require
-from ulna.graph.dimensions import assume_at_least, assume_equal, product
+from ulna.graph.dimensions import assume_at_least, assume_equal, minimum, product
 from ulna.graph.types import round_half_away
 from ulna.ops.elementwise import require_one_scale
 from ulna.ops.windows import Padding
@@ -119,8 +119,9 @@ class Slice(Operator):
         for axis, (start, count, step) in enumerate(zip(self.starts, self.counts, self.steps, strict=True)):
             require(step != 0, "the step of a slice must not be zero")
             low, high = (start, start + (count - 1) * step)[:: 1 if step > 0 else -1]
+            any_taken = minimum(count, 1)  # An empty slice may start anywhere.
             require(
-                count == 0 or (assume_at_least(low, 0) and assume_at_least(x.shape[axis], high + 1)),
+                assume_at_least(low * any_taken, 0) and assume_at_least((x.shape[axis] - high - 1) * any_taken, 0),
                 f"{count} elements from index {start} in steps of {step} do not lie within axis {axis} of {x}",
             )
         if not x.quantization or (channels := channel_axis(x)) is None:

@@ -14,6 +14,7 @@ from ulna import forking
 from ulna.backends import Backend
 from ulna.errors import Error, InputError, out_of_memory
 from ulna.graph import Element, Quantization, TensorType
+from ulna.graph.axis_names import hinted
 from ulna.graph.types import is_float
 from ulna.records import Array, Record
 from ulna.runtime.destinations import check_destinations, deliver
@@ -48,7 +49,7 @@ class TensorSpec(Record):
 
 
 def describe(name: str, type: TensorType) -> TensorSpec:
-    shape = tuple(extent if isinstance(extent, int) else str(extent) for extent in type.shape)
+    shape = tuple(extent if isinstance(extent, int) else str(extent) for extent in map(hinted, type.shape))
     return TensorSpec(name, type.dtype, shape, type.quantization)
 
 
@@ -177,12 +178,11 @@ class Model:
                 raise InputError(f"pass the inputs as a dict by name: the model takes {self._expected()}")
             inputs = {specs[0].name: inputs}
         arrays: list[Array] = []
-        sizes: dict[str, int] = {}
         for spec in specs:
             array = inputs.get(spec.name)
             if type(array) is not np.ndarray or array.dtype != spec.dtype or array.shape != spec.shape:
                 self._check_names(inputs)
-                array = _conformed(spec, array, sizes)
+                array = _conformed(spec, array)
                 if spec.open_axes and array.shape != spec.shape:
                     resized_runner = self._resized_runner
             arrays.append(array)
@@ -236,7 +236,7 @@ def _resized_runners(
     return runner
 
 
-def _conformed(spec: TensorSpec, given: Any, sizes: dict[str, int]) -> Array:
+def _conformed(spec: TensorSpec, given: Any) -> Array:
     """An array for spec, or an error. Python numbers have no type of their own, and take the input's."""
     try:
         array = np.asarray(given)
@@ -247,13 +247,11 @@ def _conformed(spec: TensorSpec, given: Any, sizes: dict[str, int]) -> Array:
             typed = array.astype(spec.dtype)
         array = typed if is_float(spec.dtype) or np.array_equal(typed, array) else array
     fits = array.ndim == len(spec.shape) and all(
-        axis in spec.open_axes or size == (sizes.setdefault(extent, size) if isinstance(extent, str) else extent)
+        axis in spec.open_axes or isinstance(extent, str) or size == extent
         for axis, (extent, size) in enumerate(zip(spec.shape, array.shape, strict=True))
     )
     if array.dtype != spec.dtype or not fits:
         problem = f"expected the input {spec}, but got {array.dtype}{list(array.shape)}"
-        if bound := [f"{name} = {size}" for name, size in sizes.items() if name in spec.shape and not fits]:
-            problem += f", where {', '.join(bound)}"
         if spec.quantization and is_float(array.dtype):
             problem += "; the input's TensorSpec.quantize converts real values"
         raise InputError(problem)

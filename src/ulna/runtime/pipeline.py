@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from ulna.backends import Backend
+from ulna.errors import InputError
 from ulna.graph import Symbolic, TensorType
+from ulna.graph.axis_names import hint
 from ulna.graph.dimensions import Sizes
 from ulna.records import Array, Record
 
@@ -82,7 +84,9 @@ class Pipeline(Record):
 
 def _bind(types: Sequence[TensorType], arrays: Sequence[Array], sizes: dict[str, int]) -> None:
     """A symbol takes its value from an array that has it as an extent."""
+    found: dict[str, int] = {}
     for type, array in zip(types, arrays, strict=True):
         for extent, size in zip(type.shape, array.shape, strict=False):
-            if isinstance(extent, Symbolic) and extent.name:
-                sizes[extent.name] = size
+            if isinstance(extent, Symbolic) and extent.name and found.setdefault(extent.name, size) != size:
+                raise InputError(f"got {list(array.shape)}, where {hint(extent.name)} = {found[extent.name]}")
+    sizes |= found

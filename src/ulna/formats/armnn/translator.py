@@ -11,6 +11,7 @@ from ulna.errors import InputError, ModelError
 from ulna.formats import Shapes
 from ulna.formats.armnn.layers import MAPPINGS, Call, relabelled, requantized
 from ulna.formats.armnn.network import ArmnnLayer, Network, Slot, TensorInfo
+from ulna.formats.listing import Listing
 from ulna.formats.translation import Layer, Translator
 from ulna.graph import Graph, Source, TensorType, Value, require
 from ulna.graph.dimensions import assume_equal
@@ -19,7 +20,7 @@ from ulna.ops.control import Deferred
 from ulna.ops.movement import Reshape
 
 
-def translate(network: Network, shapes: Shapes) -> Graph:
+def translate(network: Network, shapes: Shapes, listing: Listing | None = None) -> Graph:
     """Inputs and outputs are named after their layers, and by binding id where those names do not tell them apart."""
     require(network.outputs, "the network has no Output layer")
     inputs: dict[Slot, Value] = {}
@@ -41,7 +42,9 @@ def translate(network: Network, shapes: Shapes) -> Graph:
     wanted = [layer.inputs[0] for layer in ends]
     layers = {number: network.layers[number] for number in _needed_in_order(network, wanted)}
     translator = NetworkTranslator(layers, inputs, wanted, resized)
-    outputs = translator.translate([step for step in translator.steps if step.source.operator != "Input"], wanted)
+    outputs = translator.translate(
+        [step for step in translator.steps if step.source.operator != "Input"], wanted, listing
+    )
     return Graph(list(inputs.values()), outputs, _names(network, network.outputs))
 
 

@@ -2,55 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from onnx import ValueInfoProto
 
 from ulna.errors import InputError, UnsupportedError
 from ulna.formats import Shapes
+from ulna.formats import sizes as sizes
+from ulna.formats.axes import OpenAxes, kept_apart
 from ulna.formats.external import ExternalFiles
+from ulna.formats.listing import Listing
 from ulna.formats.onnx import file, randomness
 from ulna.formats.onnx.about import data_files as data_files
+from ulna.formats.onnx.about import optional_inputs as optional_inputs
 from ulna.formats.onnx.about import read_metadata as read_metadata
 from ulna.formats.onnx.calls import check_calls
 from ulna.formats.onnx.scope import Library, Scope
-from ulna.graph import Graph, Symbolic, TensorType, Value
-from ulna.graph.dimensions import substitute
+from ulna.graph import Dimension, Graph, Symbolic, TensorType, Value
 from ulna.ops import random
 from ulna.ops.control import Deferred
 
 
-def read(data: memoryview, *, shapes: Shapes, signature: str | None, external: ExternalFiles) -> Graph:
+def read(
+    data: memoryview, *, shapes: Shapes, signature: str | None, external: ExternalFiles, listing: Listing | None = None
+) -> Graph:
+    """An input that has an initializer is a constant, unless `shapes` names it."""
     if signature is not None:
         raise InputError(f"there is no signature {signature!r}: an ONNX model has none")
     model = file.parse(data, external)
     check_calls(model)
     stored = file.stored_tensors(model.graph)
-    types = {info.name: _input_type(info, shapes) for info in model.graph.input if info.name not in stored}
+    types = {
+        info.name: _input_type(info, shapes)
+        for info in model.graph.input
+        if info.name not in stored or info.name in shapes
+    }
     for info in model.graph.output:
         if info.type.WhichOneof("value") not in (None, "tensor_type"):
             file.declared_element(info)
-    sizes = {
-        extent.name: size
-        for name, type in types.items()
-        for extent, size in zip(type.shape, shapes.get(name, ()), strict=False)
-        if isinstance(extent, Symbolic) and extent.name
-    }
-    inputs = {
-        name: Value(type.with_shape(substitute(extent, sizes) for extent in type.shape), name)
-        for name, type in types.items()
-    }
+    inputs = {name: Value(type, name) for name, type in kept_apart(_with_shapes(types, shapes)).items()}
     names = [info.name for info in model.graph.output]
     library = Library.of(model)
     states = [random.new_state()] if any(randomness.draws(node, library.function) for node in model.graph.node) else []
     values = inputs | {randomness.STATE: states[0].before} if states else inputs
-    return Graph(list(inputs.values()), Scope(library, model.graph, values).outputs(), names, states)
+    scope = Scope(library, model.graph, values)
+    scope.axes = OpenAxes(list(inputs.values()))
+    outputs = scope.outputs(listing)
+    return Graph(scope.axes.inputs, outputs, names, states)
 
 
 def resume(deferred: Deferred, inputs: Sequence[Value]) -> list[Value]:
     model = file.parse(memoryview(deferred.excerpt), ExternalFiles(None))
     values = dict(zip((info.name for info in model.graph.input), inputs, strict=False))
     return Scope(Library.of(model), model.graph, values, positions=deferred.bookmark).outputs(resumed=True)
+
+
+def _with_shapes(types: Mapping[str, TensorType], shapes: Shapes) -> dict[str, TensorType]:
+    """Open axes take the given extents. Those of other inputs follow their names, if the given ones agree."""
+    lengths: dict[Dimension, set[int]] = {}
+    for name, type in types.items():
+        for extent, length in zip(type.shape, shapes.get(name, ()), strict=False):
+            lengths.setdefault(extent, set()).add(length)
+
+    def fixed(extent: Dimension, given: Sequence[int]) -> Dimension:
+        choices = set(given) or lengths.get(extent, set())
+        return min(choices) if isinstance(extent, Symbolic) and len(choices) == 1 else extent
+
+    return {
+        name: type.with_shape(fixed(n, shapes.get(name, ())[axis : axis + 1]) for axis, n in enumerate(type.shape))
+        for name, type in types.items()
+    }
 
 
 def _input_type(info: ValueInfoProto, shapes: Shapes) -> TensorType:

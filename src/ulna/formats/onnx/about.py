@@ -1,4 +1,4 @@
-"""What an ONNX file says besides its graph: where its data is kept, and how its input is prepared."""
+"""What an ONNX file says besides its graph: where its data is kept, and how its inputs are given."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from onnx import ModelProto, TensorProto
 
 from ulna.errors import ModelError
 from ulna.formats.metadata import ULTRALYTICS_PIXELS, Metadata
+from ulna.formats.onnx.file import declared_element
+from ulna.graph import TensorType
 
 
 def read_metadata(data: memoryview) -> Metadata:
@@ -22,6 +24,15 @@ def data_files(data: memoryview) -> list[str]:
     """All that any tensor names, whether or not the graph uses it."""
     entries = (entry for tensor in _tensors(_parsed(data)) for entry in tensor.external_data)
     return sorted({str(entry.value) for entry in entries if entry.key == "location"})
+
+
+def optional_inputs(data: memoryview) -> dict[str, TensorType]:
+    """The inputs that have an initializer as their default, with its type."""
+    graph = _parsed(data).graph
+    shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
+    return {
+        info.name: declared_element(info).of_shape(shapes[info.name]) for info in graph.input if info.name in shapes
+    }
 
 
 def _parsed(data: memoryview) -> ModelProto:

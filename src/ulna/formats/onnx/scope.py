@@ -13,11 +13,16 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from onnx.defs import OpSchema
 
 from ulna.errors import Error, ModelError, UnsupportedError
-from ulna.formats.onnx import file, randomness, sizes
+from ulna.formats import terms
+from ulna.formats.axes import OpenAxes
+from ulna.formats.listing import Listing
+from ulna.formats.onnx import file, randomness
 from ulna.formats.onnx.ordering import in_order
-from ulna.formats.onnx.rows import ROWS, UNOFFICIAL, Call, terms
+from ulna.formats.onnx.rows import ROWS, UNOFFICIAL, Call
+from ulna.formats.sizes import SizeTable
 from ulna.formats.translation import Layer, Translator
-from ulna.graph import Attribution, Dimension, Graph, Source, TensorType, Value, constant, require
+from ulna.graph import Graph, Source, TensorType, Value, constant, require
+from ulna.ops.extents import Extents
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 """The rows know what each operator means in these versions of the standard."""
@@ -59,18 +64,17 @@ class Scope(Translator[str]):
     format = "onnx"
 
     def __init__(
-        self, library: Library, graph: GraphProto, values: Mapping[str, Value], positions: Sequence[int] = ()
+        self,
+        library: Library,
+        graph: GraphProto,
+        values: Mapping[str, Value],
+        positions: Sequence[int] = (),
+        sizes: SizeTable | None = None,
     ) -> None:
         """`positions` are the nodes' indices in the user's file, if this graph is an excerpt."""
         self.library, self.graph = library, graph
         self.tensors = file.stored_tensors(graph)
-        super().__init__(values)
-        self.inputs = [value for value in values.values() if value.data is None]
-        self.given = sizes.symbols_of(self.inputs)
-        self.measurers: dict[str, Value] = {}
-        """For each size that depends on data, the first value that has it as an extent."""
-        self.extents: set[Dimension] = set()
-        """The formulas that `Shape` has given. Whatever their bounds allow, they are not negative."""
+        super().__init__(values, sizes)
         self.unrounded: dict[Value, Value] = {}
         """The float32 totals behind 16-bit reductions. A logarithm or a root of one keeps their range and digits."""
         self.declared = {info.name: info for info in (*graph.value_info, *graph.output)}
@@ -85,10 +89,9 @@ class Scope(Translator[str]):
         ]
         self.layers = in_order(layers, [*values, *self.tensors])
 
-    def outputs(self, *, resumed: bool = False) -> list[Value]:
+    def outputs(self, listing: Listing | None = None, *, resumed: bool = False) -> list[Value]:
         """The outputs of the model's main graph, of which a part may be left for run time."""
-        outputs = self.translate(self.layers, [info.name for info in self.graph.output], resumed=resumed)
-        return sizes.anchored(outputs, self.inputs, self.measurers)
+        return self.translate(self.layers, [info.name for info in self.graph.output], listing, resumed)
 
     def inline(
         self,
@@ -102,30 +105,35 @@ class Scope(Translator[str]):
 
         The nodes of a branch's or a loop's body are layers in their own right. Those of a function are its call's.
         """
-        inner = Scope(self.library.nested(imports), graph, values)
-        inner.given, inner.measurers = inner.given | self.given, self.measurers
-        for layer in inner.layers:
+        return Scope(self.library.nested(imports), graph, values, sizes=self.sizes)._inlined(is_body)
+
+    def branch(self, graph: GraphProto, values: Mapping[str, Value], inputs: Sequence[Value]) -> Graph:
+        """A subgraph that may not run, so what its layers need of its inputs' axes holds only inside it."""
+        inner = Scope(self.library.nested(), graph, values, sizes=SizeTable(inputs, self.sizes))
+        inner.axes = OpenAxes(inputs, (value for value in values.values() if isinstance(value.operator, Extents)))
+        outputs = inner._inlined(is_body=True)
+        return Graph(inner.axes.inputs, inner.sizes.anchored(outputs, inner.axes.inputs, inner.axes.changed))
+
+    def _inlined(self, is_body: bool) -> list[Value]:
+        def step(layer: Layer[str]) -> None:
             try:
-                if reason := inner.refusal(layer):
+                if reason := self.refusal(layer):
                     raise UnsupportedError(reason)
-                inputs = [inner.value(key) if key else None for key in layer.inputs]
-                outputs = Attribution(*[layer.source] * is_body).of(inner.convert(layer, inputs))
+                self.converted(layer, *[layer.source] * is_body)
             except Error as error:
                 raise type(error)(f"in {layer.source}: {error}") from error
-            inner.values.update(
-                (key, value) for key, value in zip(layer.outputs, outputs, strict=False) if key and value
-            )
-        return [inner.value(info.name) for info in graph.output]
+
+        self.in_order(self.layers, step)
+        return [self.value(info.name) for info in self.graph.output]
 
     @contextlib.contextmanager
     def subgraph(self, inputs: Sequence[Value]) -> Iterator[Callable[[Sequence[Value]], Graph]]:
         """Yields a function that makes a graph of outputs. The sizes that the block measures are that graph's own."""
-        given, measurers = self.given, self.measurers
-        self.given, self.measurers = given | measurers.keys() | sizes.symbols_of(inputs), {}
+        outer, self.sizes = self.sizes, SizeTable(inputs, self.sizes)
         try:
-            yield lambda outputs: Graph(inputs, sizes.anchored(outputs, inputs, self.measurers))
+            yield lambda outputs: Graph(inputs, self.sizes.anchored(outputs, inputs))
         finally:
-            self.given, self.measurers = given, measurers
+            self.sizes = outer
 
     def stored(self, key: str) -> Value:
         require(key in self.tensors, f"the tensor {key!r} is read before anything has computed it")
@@ -170,6 +178,16 @@ class Scope(Translator[str]):
         unknown = [attribute.name for attribute in layer.content.attribute if attribute.name not in schema.attributes]
         return f"the attribute {unknown[0]!r} is not part of opset {opset}" if unknown else None
 
+    def inner_refusal(self, layer: Layer[str]) -> str | None:
+        graphs = [(attribute.g, self.library) for attribute in layer.content.attribute if attribute.HasField("g")]
+        if function := self.library.function(layer.content):
+            graphs.append((GraphProto(node=function.node), self.library.nested(function.opset_import)))
+        for scope in (Scope(library, graph, {}) for graph, library in graphs):
+            for inner in scope.layers:
+                if reason := scope.refusal(inner) or scope.inner_refusal(inner):
+                    return f"in {inner.source}: {reason}"
+        return None
+
     def convert(self, layer: Layer[str], inputs: Sequence[Value | None]) -> Sequence[Value | None]:
         node, count = layer.content, len(layer.content.input)
         captured = {
@@ -184,9 +202,8 @@ class Scope(Translator[str]):
                 outputs = self._call(function, call)
             else:
                 call.check_signature()
-                row = ROWS.get(layer.source.operator, self.expand)
-                results = sizes.folded(call, row) or row(call)
-                outputs = [results] if isinstance(results, Value) else results
+                results = ROWS.get(layer.source.operator, self.expand)(call)
+                outputs = self.folded(inputs, [results] if isinstance(results, Value) else results)
         except (ArithmeticError, LookupError, TypeError, ValueError, MemoryError) as error:
             raise ModelError(f"its inputs or attributes are not valid ({error})") from error
         if call.unread:
@@ -196,9 +213,6 @@ class Scope(Translator[str]):
             require(value or not key, f"it has no output {position}")
             if key and value and not value.name and (value.producer or value.data is not None):
                 value.name = str(key)
-            if value and not value.type.is_static:
-                for name in sizes.symbols_of([value]) - self.given:
-                    self.measurers.setdefault(name, value)
         return outputs
 
     def expand(self, call: Call) -> Sequence[Value | None]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ulna.errors import InputError, ModelError, UnsupportedError
 from ulna.formats import Shapes
 from ulna.formats.external import ExternalFiles
+from ulna.formats.listing import Listing
 from ulna.formats.tflite.file import File, Signature, StoredTensor
 from ulna.formats.tflite.flow import Flow
 from ulna.formats.tflite.metadata import read_metadata as read_metadata
@@ -17,13 +18,15 @@ from ulna.graph.types import FLOAT32
 from ulna.ops.control import Deferred
 
 
-def read(data: memoryview, *, shapes: Shapes, signature: str | None, external: ExternalFiles) -> Graph:
+def read(
+    data: memoryview, *, shapes: Shapes, signature: str | None, external: ExternalFiles, listing: Listing | None = None
+) -> Graph:
     """Without a signature, the model is the first subgraph, and its inputs and outputs have their tensors' names."""
     file = File(data, external)
-    return read_entry(file, entry_point(file, signature), shapes)
+    return read_entry(file, entry_point(file, signature), shapes, listing)
 
 
-def read_entry(file: File, entry: Signature, shapes: Shapes) -> Graph:
+def read_entry(file: File, entry: Signature, shapes: Shapes, listing: Listing | None = None) -> Graph:
     """The entry need not be one of the file's own: its outputs may be any tensors of the subgraph."""
     flow = Flow(file.subgraph(entry.subgraph))
     tensors = {name: flow.subgraph.tensor(index) for name, index in entry.inputs}
@@ -31,7 +34,7 @@ def read_entry(file: File, entry: Signature, shapes: Shapes) -> Graph:
     require(len(inputs) == len(entry.inputs), "the model lists an input twice")
     wanted = [flow.current(flow.subgraph.tensor(index).index) for _, index in entry.outputs]
     try:
-        outputs, states = with_state(flow, inputs, wanted, _batch(tensors, shapes))
+        outputs, states = with_state(flow, inputs, wanted, _batch(tensors, shapes), listing)
     except ModelError as error:
         if not shapes:
             raise

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ulna.errors import UnsupportedError
+from ulna.formats.listing import Listing
 from ulna.formats.tflite.flow import Flow, Variable
 from ulna.formats.tflite.subgraph import relabelled, require_addressable, run_flow
 from ulna.graph import Graph, State, Value, constant, require
@@ -18,7 +19,7 @@ from ulna.ops.movement import Reshape
 
 
 def with_state(
-    flow: Flow, inputs: Mapping[int, Value], wanted: Sequence[int], batch: int
+    flow: Flow, inputs: Mapping[int, Value], wanted: Sequence[int], batch: int, listing: Listing | None = None
 ) -> tuple[list[Value], list[State]]:
     """The wanted tensors of an entry point, and the variables that one run leaves to the next."""
     initial = _initial_values(flow, batch)
@@ -28,7 +29,7 @@ def with_state(
         for name, value in initial.items()
         if value.data is not None and flow.last[name] != flow.first[name]
     }
-    outputs, after = run_flow(flow, inputs, initial | carried, wanted, batch)
+    outputs, after = run_flow(flow, inputs, initial | carried, wanted, batch, listing)
     uses = Graph([*inputs.values(), *carried.values()], [*outputs, *after.values()]).uses
     return outputs, [
         State(before, _fitted(name, after[name], before), initial[name].tensor.array)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ulna.errors import UnsupportedError
+from ulna.formats.listing import Listing
 from ulna.formats.tflite.flow import Flow
 from ulna.formats.tflite.rows import ROWS, Call
 from ulna.formats.tflite.rows.slicing import splice
@@ -62,7 +63,7 @@ class SubgraphTranslator(Translator[int]):
         keys = [key for key in own if key is not None]
         call = Call(self, layer, inputs, [self.flow.tensor(key).type for key in keys])
         results = splice(call) if layer.source.index in self.flow.splices else ROWS[layer.source.operator](call)
-        values = [results] if isinstance(results, Value) else results
+        values = self.folded(inputs, [results] if isinstance(results, Value) else results)
         require(len(values) == len(keys) == len(own), f"it has {len(values)} output(s), not {len(keys)}")
         outputs = [self._as_declared(value, key) for value, key in zip(values, keys, strict=True)]
         return [*outputs, *(call.written.get(position, inputs[position]) for position in written)]
@@ -98,7 +99,12 @@ def relabelled(value: Value, declared: TensorType) -> Value:
 
 
 def run_flow(
-    flow: Flow, inputs: Mapping[int, Value], variables: Mapping[str, Value], wanted: Sequence[int], batch: int
+    flow: Flow,
+    inputs: Mapping[int, Value],
+    variables: Mapping[str, Value],
+    wanted: Sequence[int],
+    batch: int,
+    listing: Listing | None = None,
 ) -> tuple[list[Value], dict[str, Value]]:
     """The wanted tensors of a subgraph, and the variables as it leaves them."""
     values = {**inputs, **{key: variables[name] for name, key in flow.first.items()}}
@@ -106,5 +112,5 @@ def run_flow(
     for key in wanted:
         if key not in computed and (refusal := flow.tensor(key).refusal):
             raise UnsupportedError(f"the output {flow.tensor(key).name!r}: {refusal}")
-    results = SubgraphTranslator(flow, values, batch).translate(flow.layers, [*wanted, *flow.last.values()])
+    results = SubgraphTranslator(flow, values, batch).translate(flow.layers, [*wanted, *flow.last.values()], listing)
     return results[: len(wanted)], {**variables, **dict(zip(flow.last, results[len(wanted) :], strict=True))}

@@ -16,6 +16,7 @@ from ulna import archive, formats
 from ulna.errors import Error, InternalError, ModelError, UnsupportedError
 from ulna.formats import Shapes
 from ulna.formats.external import ExternalFiles
+from ulna.formats.listing import Listing
 from ulna.formats.metadata import Metadata
 from ulna.formats.ulna.schema import Original, restore
 from ulna.graph import Graph, Node, Value
@@ -45,10 +46,12 @@ def write(path: Path, graph: Graph, original: Original | None = None, metadata: 
     archive.write(path, document, arrays, durable=True)
 
 
-def read(data: memoryview, *, shapes: Shapes, signature: str | None, external: ExternalFiles) -> Graph:
+def read(
+    data: memoryview, *, shapes: Shapes, signature: str | None, external: ExternalFiles, listing: Listing | None = None
+) -> Graph:
     if signature is not None:
         raise Error("a .ulna file has no signatures: choose one when you convert the model")
-    return _open(*archive.read(data), shapes)
+    return _open(*archive.read(data), shapes, listing)
 
 
 def original_in(data: memoryview) -> Original | None:
@@ -72,13 +75,13 @@ def resume(deferred: Deferred, inputs: Sequence[Value]) -> list[Value]:
     raise AssertionError("a stored graph defers nothing")
 
 
-def _open(document: Any, arrays: Sequence[Array], shapes: Shapes) -> Graph:
+def _open(document: Any, arrays: Sequence[Array], shapes: Shapes, listing: Listing | None = None) -> Graph:
     model = _contents(document, arrays)
     if isinstance(model, Graph):
         return model
     data, shapes = _wrapped(model), {**dict(model.shapes), **shapes}
     return formats.importer(formats.identify(data)).read(
-        data, shapes=shapes, signature=model.signature, external=ExternalFiles(None)
+        data, shapes=shapes, signature=model.signature, external=ExternalFiles(None), listing=listing
     )
 
 

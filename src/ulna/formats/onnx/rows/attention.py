@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulna.errors import UnsupportedError
-from ulna.formats.onnx.rows import terms
+from ulna.formats import terms
 from ulna.formats.onnx.rows.call import Call, row
 from ulna.formats.onnx.rows.linear import real_product
 from ulna.formats.onnx.rows.quantization import Scaling

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from ulna.errors import UnsupportedError
-from ulna.formats.onnx.rows import terms
+from ulna.formats import terms
 from ulna.formats.onnx.rows.call import Call, row
 from ulna.formats.onnx.rows.quantization import Scaling, packed_matrix
 from ulna.graph import Value, constant, require

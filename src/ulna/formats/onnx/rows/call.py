@@ -11,10 +11,11 @@ from onnx import NodeProto
 from onnx.defs import OpSchema
 
 from ulna.errors import UnsupportedError
-from ulna.formats.onnx import sizes
+from ulna.formats import sizes
 from ulna.formats.onnx.file import NIBBLE_TYPES
-from ulna.formats.translation import PositionalInputs
-from ulna.graph import Dimension, Value, require
+from ulna.formats.sizes import SizeTable
+from ulna.formats.translation import Parameters
+from ulna.graph import Value, require
 from ulna.graph.dimensions import UndecidableError
 from ulna.records import Array
 from ulna.registry import Registry
@@ -28,7 +29,7 @@ _READERS_OF_NIBBLES = ("DequantizeLinear", "GatherBlockQuantized", "Identity", "
 
 
 @dataclass(frozen=True)
-class Call(PositionalInputs):
+class Call(Parameters):
     """One node of the file, with its inputs translated."""
 
     scope: Scope
@@ -49,6 +50,10 @@ class Call(PositionalInputs):
     def version(self) -> int:
         """The opset in which the operator took the form that this node has."""
         return self.schema.since_version if self.schema else 1
+
+    @property
+    def sizes(self) -> SizeTable:
+        return self.scope.sizes
 
     def check_signature(self) -> None:
         for value in self.inputs:
@@ -82,15 +87,6 @@ class Call(PositionalInputs):
         array = self.array(position)
         require(array.size == 1, f"input {position} must be one number, not {self[position].type}")
         return array.item()
-
-    def dimensions(self, position: int) -> list[Dimension]:
-        """An input of integers that may be formulas in the model's sizes, flattened."""
-        require(self[position].dtype.kind in "iu", f"input {position} must hold integers")
-        formulas = sizes.formulas(self[position])
-        return (self.array(position) if formulas is None else formulas).ravel().tolist()
-
-    def integers(self, position: int) -> list[int]:
-        return [int(entry) for entry in self.dimensions(position)]
 
     def listed(self, name: str, position: int) -> list[int] | None:
         """Integers that are an attribute in older opsets and an optional input in newer ones."""

@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from ulna.errors import UnsupportedError
-from ulna.formats.onnx import sizes
+from ulna.formats import parameters, terms
 from ulna.formats.onnx.file import array_of, dtype_of
-from ulna.formats.onnx.rows import terms
 from ulna.formats.onnx.rows.call import Call, row
 from ulna.graph import Value, constant, require
-from ulna.graph.dimensions import ceiling_divide, maximum
-from ulna.graph.rewrite import apply
-from ulna.graph.types import is_float
-from ulna.ops.indexing import Range
 
 
 @row("Constant")
@@ -40,13 +33,12 @@ def constant_of_shape(call: Call) -> Value:
 
 @row("Shape")
 def shape(call: Call) -> Value:
-    call.scope.extents.update(call[0].shape)
-    return sizes.of(call[0].shape[call.attribute("start", 0) : call.attribute("end", None)])
+    return call.sizes.of_shape(call[0].shape[call.attribute("start", 0) : call.attribute("end", None)])
 
 
 @row("Size")
 def size(call: Call) -> Value:
-    return sizes.of(call[0].type.size)
+    return call.sizes.of_shape(call[0].type.size)
 
 
 @row("Range")
@@ -56,14 +48,7 @@ def count_up(call: Call) -> Value:
     require(
         all(value.dtype == dtype and value.type.size == 1 for value in call.operands), "it needs three like numbers"
     )
-    step = call.number(2)
-    require(step != 0, "the step must not be zero")
-    if is_float(dtype):
-        start = call.number(0)
-        return apply(Range(start, max(math.ceil((call.number(1) - start) / step), 0), step, dtype))
-    (start,), (limit,) = call.dimensions(0), call.dimensions(1)
-    span = limit - start if step > 0 else start - limit
-    return apply(Range(start, maximum(ceiling_divide(span, abs(step)), 0), step, dtype))
+    return parameters.count_up(call.sizes, call[0], call[1], call[2], np.float64, may_be_backward=True)
 
 
 def _diagonals(x: Value) -> Value:

@@ -14,10 +14,10 @@ import numpy as np
 from onnx import GraphProto
 
 from ulna.errors import InputError, ModelError, UnsupportedError
-from ulna.formats.onnx import randomness, sizes
-from ulna.formats.onnx.rows import terms
+from ulna.formats import sizes, terms
+from ulna.formats.onnx import randomness
 from ulna.formats.onnx.rows.call import Call, is_constant, row
-from ulna.graph import Dimension, Shape, Value, constant, placeholder, require
+from ulna.graph import Dimension, Shape, Symbolic, Value, constant, placeholder, require
 from ulna.graph.dimensions import UndecidableError, maximum, symbol
 from ulna.graph.rewrite import apply, apply_many
 from ulna.ops import layouts
@@ -37,24 +37,26 @@ class _Closure:
     """Stand-ins for what a subgraph reads from outside. Constants and sizes are seen through, so that they fold."""
 
     def __init__(self, call: Call, outside: Mapping[str, Value]) -> None:
-        formulas = [value.producer for value in outside.values() if isinstance(value.operator, Extents)]
-        measured = sorted({name for node in formulas if node for name in node.symbols} & call.scope.measurers.keys())
+        formulas = [value for value in outside.values() if isinstance(value.operator, Extents)]
+        measured = sorted(sizes.symbols_of(formulas) & call.sizes.measurers.keys())
         opaque = [
             value for value in outside.values() if not (isinstance(value.operator, Extents) or is_constant(value))
         ]
-        self.operands = list(dict.fromkeys([*opaque, *(call.scope.measurers[name] for name in measured)]))
+        self.operands = list(dict.fromkeys([*opaque, *(call.sizes.measurers[name] for name in measured)]))
         self.inputs = [placeholder(value.type, value.name) for value in self.operands]
         inner = dict(zip(self.operands, self.inputs, strict=True))
         self.values = {name: inner.get(value, value) for name, value in outside.items()}
 
 
 def _body(call: Call, graph: GraphProto, arguments: Sequence[Value], outside: Mapping[str, Value]) -> list[Value]:
+    return call.scope.inline(graph, _visible(graph, arguments, outside), is_body=True)
+
+
+def _visible(graph: GraphProto, arguments: Sequence[Value], outside: Mapping[str, Value]) -> dict[str, Value]:
     require(len(arguments) == len(graph.input), f"its subgraph must have {len(arguments)} input(s)")
     own = dict(zip((info.name for info in graph.input), arguments, strict=True))
     stored = {tensor.name for tensor in graph.initializer}
-    return call.scope.inline(
-        graph, {name: value for name, value in outside.items() if name not in stored} | own, is_body=True
-    )
+    return {name: value for name, value in outside.items() if name not in stored} | own
 
 
 def _truth(condition: Value) -> bool:
@@ -69,8 +71,7 @@ def branch(call: Call) -> Sequence[Value]:
         closure, graphs, faults = _Closure(call, call.captured), [], []
         for graph in branches:
             try:
-                with call.scope.subgraph(closure.inputs) as close:
-                    graphs.append(close(_body(call, graph, [], closure.values)))
+                graphs.append(call.scope.branch(graph, _visible(graph, [], closure.values), closure.inputs))
             except (ModelError, UndecidableError) as error:  # A branch may be meant for other sizes than these.
                 faults.append(error)
         if len(faults) == 2 and not any(isinstance(fault, UndecidableError) for fault in faults):
@@ -103,8 +104,8 @@ def _loop(
         return _unrolled(call.known(limit).item(), state, outside, step)
     if trips is None:
         endless = _is_true(state[0]) and (body.outputs[0] is carried[0] or _is_true(body.outputs[0]))
-        count = sizes.formulas(limit) if limit.data is None else limit.data
-        trips = maximum(count.item(), 0) if endless and count is not None and call.optional(0) else symbol()
+        (count,) = call.sizes.formulas.entries(limit)
+        trips = maximum(count, 0) if endless and isinstance(count, int | Symbolic) and call.optional(0) else symbol()
     shapes = [type.shape for type in types[1:]]
     shapes += [(trips, *_seen_from_outside(value, closure.operands)) for value in body.outputs[len(state) :]]
     return apply_many(For(body, len(state) - 1, tuple(shapes)), limit, *state, *closure.operands)
@@ -146,9 +147,8 @@ def _unrolled(limit: int, state: Sequence[Value], outside: Mapping[str, Value], 
 
 
 def _scalar(value: Value) -> Value:
-    formulas = sizes.formulas(value)
-    if formulas is not None and formulas.size == 1:
-        return sizes.of(formulas.item(), value.dtype)
+    if isinstance(value.operator, Extents) and value.type.size == 1:
+        return sizes.of(value.operator.entries[0], value.dtype)
     return layouts.reshape(value, ()) if value.rank else value
 
 

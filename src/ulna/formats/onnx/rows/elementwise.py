@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulna.errors import UnsupportedError
+from ulna.formats import terms
 from ulna.formats.onnx.file import dtype_of
-from ulna.formats.onnx.rows import terms
 from ulna.formats.onnx.rows.call import Call, is_constant, row
 from ulna.graph import Value, require
 from ulna.graph.rewrite import apply

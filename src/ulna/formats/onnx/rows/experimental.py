@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulna.formats.onnx.rows import terms
+from ulna.formats import terms
 from ulna.formats.onnx.rows.call import Call, row
 from ulna.graph import Value, constant, require
 from ulna.graph.dimensions import assume_at_least, assume_equal

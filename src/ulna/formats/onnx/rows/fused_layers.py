@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ulna.formats.onnx.rows import terms
+from ulna.formats import terms
 from ulna.formats.onnx.rows.call import Call, row
 from ulna.formats.onnx.rows.elementwise import FUNCTIONS
 from ulna.formats.onnx.rows.experimental import SCALED_FUNCTIONS, scaled_function
@@ -20,7 +20,9 @@ _PLAIN = ("Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Selu", "Sigmoid", "So
 _ACTIVATIONS = {
     **{name: FUNCTIONS[name][1] for name in (*_PLAIN, "ThresholdedRelu")},
     **dict.fromkeys(SCALED_FUNCTIONS, ("alpha", "beta")),
-    "": (), "Relu": (), "Clip": ("min", "max"),
+    "": (),
+    "Relu": (),
+    "Clip": ("min", "max"),
 }
 """Each with the names of its parameters."""
 

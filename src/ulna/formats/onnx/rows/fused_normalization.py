@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulna.errors import UnsupportedError
-from ulna.formats.onnx.rows import terms
+from ulna.formats import terms
 from ulna.formats.onnx.rows.call import Call, row
 from ulna.formats.onnx.rows.quantization import Scaling
 from ulna.formats.onnx.rows.reduction import reduced

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ulna.formats.onnx.rows import terms
+from ulna.formats import parameters, terms
 from ulna.formats.onnx.rows.call import Call, row
 from ulna.graph import Value, require
-from ulna.graph.dimensions import minimum, symbol
+from ulna.graph.dimensions import symbol
 from ulna.graph.rewrite import apply, apply_many
 from ulna.ops import layouts
 from ulna.ops.detection import ListSelections, NonMaxSuppression
@@ -93,7 +93,8 @@ def update_cache(call: Call) -> Value:
 @row("OneHot")
 def one_hot(call: Call) -> Value:
     indices, values = terms.cast(call[0], np.int64), layouts.reshape(call[2], [2])
-    (depth,) = call.dimensions(1) if call[1].dtype.kind in "iu" else [int(call.number(1))]
+    require(call[1].type.size == 1, "the depth must be one number")
+    depth = call.sizes.measured(*call.sizes.entries(terms.cast(call[1], np.int64)))
     operator = OneHot(depth, normalized_axis(call.attribute("axis"), indices.rank + 1), call.version >= 11)
     return apply(operator, indices, layouts.subscript(values, [1]), layouts.subscript(values, [0]))
 
@@ -103,9 +104,13 @@ def reverse_sequence(call: Call) -> Value:
     return apply(ReverseSequence(call.attribute("batch_axis"), call.attribute("time_axis")), call[0], call[1])
 
 
+def _places(call: Call, mask: Value) -> Value:
+    return call.sizes.once((nonzero, mask), lambda: nonzero(mask))
+
+
 @row("NonZero")
 def non_zero(call: Call) -> Value:
-    return layouts.transpose(nonzero(call[0]), (1, 0))
+    return layouts.transpose(_places(call, call[0]), (1, 0))
 
 
 @row("Compress")
@@ -113,7 +118,7 @@ def compress(call: Call) -> Value:
     axis = call.attribute("axis", None)
     x = layouts.reshape(call[0], [-1]) if axis is None else call[0]
     require(call[1].rank == 1, f"the condition {call[1].type} is not a vector")
-    return apply(Gather(normalized_axis(axis or 0, x.rank)), x, layouts.squeeze(nonzero(call[1]), [1]))
+    return apply(Gather(normalized_axis(axis or 0, x.rank)), x, layouts.squeeze(_places(call, call[1]), [1]))
 
 
 @row("Unique")
@@ -127,7 +132,8 @@ def unique(call: Call) -> Sequence[Value]:
 def non_max_suppression(call: Call) -> Value:
     boxes, scores = call[0], call[1]
     require(scores.rank == 3, f"the scores {scores.type} are not [images, classes, boxes]")
-    limit = minimum(max(call.number(2, 0), 0), scores.shape[2])
+    (wanted,) = call.entries(2) if call.optional(2) else [0]
+    limit = call.sizes.measured(parameters.smaller(parameters.larger(wanted, 0), scores.shape[2]))
     operator = NonMaxSuppression(
         limit, call.number(3, 0), call.number(4, -np.inf), centered=call.flag("center_point_box")
     )

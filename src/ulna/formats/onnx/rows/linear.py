@@ -9,8 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ulna.errors import UnsupportedError
-from ulna.formats.onnx import sizes
-from ulna.formats.onnx.rows import terms
+from ulna.formats import sizes, terms
 from ulna.formats.onnx.rows.call import Call, is_constant, row
 from ulna.formats.onnx.rows.quantization import FLOAT32, Scaling, dequantized_constant, plain, rearranged
 from ulna.formats.onnx.rows.windows import automatic_padding, explicit_window, window_over

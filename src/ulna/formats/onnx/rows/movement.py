@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ulna.formats.onnx.rows import terms
+from ulna.formats import parameters, terms
 from ulna.formats.onnx.rows.call import Call, is_constant, row
 from ulna.formats.onnx.rows.quantization import rearranged
+from ulna.formats.sizes import Entry
 from ulna.graph import Dimension, Value, require, required
-from ulna.graph.dimensions import broadcast, ceiling_divide, maximum, product
+from ulna.graph.dimensions import broadcast, ceiling_divide, product
 from ulna.graph.rewrite import apply
 from ulna.ops import layouts
 from ulna.ops.layouts import normalized_axis
@@ -25,11 +26,7 @@ def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
 
 @row("Reshape")
 def reshape(call: Call) -> Value:
-    x, shape = call[0], call.dimensions(1)
-    if not call.flag("allowzero"):
-        require(0 not in shape[x.rank :], f"cannot reshape {x.type} to {shape}")
-        shape = [x.shape[axis] if extent == 0 else extent for axis, extent in enumerate(shape)]
-    return layouts.reshape(x, shape)
+    return parameters.reshape(call.sizes, call[0], call.entries(1), zero_copies=not call.flag("allowzero"))
 
 
 @row("Flatten")
@@ -90,29 +87,38 @@ def split(call: Call) -> Sequence[Value]:
 def slice_(call: Call) -> Value:
     x = call[0]
     has_attributes = call.name == "Slice" and call.version < 10
-    starts, ends = map(call.attribute, ("starts", "ends")) if has_attributes else map(call.dimensions, (1, 2))
+    starts, ends = map(call.attribute, ("starts", "ends")) if has_attributes else map(call.entries, (1, 2))
     axes = call.listed("axes", 3) or range(len(starts))
-    steps = call.integers(4) if call.optional(4) else [1] * len(starts)
+    steps: Sequence[Entry] = call.entries(4) if call.optional(4) else [1] * len(starts)
     require(len(starts) == len(ends) == len(axes) == len(steps), "the starts, ends, axes and steps differ in length")
     ranges = {}
     for axis, start, end, step in zip(distinct_axes(axes, x.rank), starts, ends, steps, strict=True):
-        if step < 0:  # Unlike Python, ONNX moves a start that lies before the first element onto it.
-            start = maximum(start, -x.shape[axis])
+        if not isinstance(step, int) or step < 0:
+            # Unlike Python, ONNX moves a start that lies before the first element onto it.
+            start = parameters.larger(start, -x.shape[axis])
+        if isinstance(start, Value) or isinstance(end, Value) or not isinstance(step, int):
+            x = parameters.slice_axis(call.sizes, x, axis, start, end, step)
+            continue
         first, count = layouts.slice_bounds(x.shape[axis], start, end, step)
         ranges[axis] = first, count, 1 if count in (0, 1) else step
-    return layouts.slice_axes(x, ranges)
+    return layouts.slice_axes(x, ranges) if ranges or x is call[0] else x
 
 
 @row("Pad")
 def pad(call: Call) -> Value:
     x, mode, fill = call[0], call.choice("mode", _PAD_MODES), call.optional(2)
-    amounts = call.attribute("pads") if call.version < 11 else call.dimensions(1)
+    amounts = call.attribute("pads") if call.version < 11 else call.entries(1)
     axes = distinct_axes(call.integers(3), x.rank) if call.optional(3) else range(x.rank)
     require(len(amounts) == 2 * len(axes), f"{len(axes)} axes need {2 * len(axes)} pads, not {len(amounts)}")
     added: list[tuple[Dimension, Dimension]] = [(0, 0)] * x.rank
     cuts = {}
-    for axis, before, after in zip(axes, amounts, amounts[len(axes) :], strict=False):
-        added[axis], cuts[axis] = (maximum(before, 0), maximum(after, 0)), (maximum(-before, 0), maximum(-after, 0))
+
+    def positive(*pair: Entry) -> tuple[Dimension, Dimension]:
+        before, after = (call.sizes.measured(parameters.larger(amount, 0)) for amount in pair)
+        return before, after
+
+    for axis, *pair in zip(axes, amounts, amounts[len(axes) :], strict=False):
+        added[axis], cuts[axis] = positive(*pair), positive(*(parameters.difference(0, amount) for amount in pair))
 
     def cropped(x: Value) -> Value:
         kept = {axis: (cut[0], x.shape[axis] - sum(cut), 1) for axis, cut in cuts.items() if cut != (0, 0)}

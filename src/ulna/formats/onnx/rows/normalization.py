@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulna.errors import UnsupportedError
+from ulna.formats import terms
 from ulna.formats.onnx.file import dtype_of
-from ulna.formats.onnx.rows import terms
 from ulna.formats.onnx.rows.call import Call, row
 from ulna.formats.onnx.rows.reduction import reduced
 from ulna.graph import Value, require

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ulna.errors import UnsupportedError
-from ulna.formats.onnx.rows import terms
+from ulna.formats import terms
 from ulna.formats.onnx.rows.call import Call, row
 from ulna.formats.onnx.rows.reduction import reduced
 from ulna.formats.onnx.rows.windows import explicit_window, window_over

@@ -12,9 +12,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ulna.formats.onnx import sizes
+from ulna.formats import sizes, terms
 from ulna.formats.onnx.file import NIBBLE_TYPES, dtype_of
-from ulna.formats.onnx.rows import terms
 from ulna.formats.onnx.rows.call import Call, is_constant, row
 from ulna.graph import Element, Node, Quantization, Value, constant, require
 from ulna.graph.dimensions import assume_equal, ceiling_divide

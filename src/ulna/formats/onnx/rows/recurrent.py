@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ulna.errors import UnsupportedError
-from ulna.formats.onnx.rows import terms
+from ulna.formats import terms
 from ulna.formats.onnx.rows.call import Call, row
 from ulna.graph import Value, require
 from ulna.graph.rewrite import apply_many

@@ -11,7 +11,7 @@ from fractions import Fraction
 import numpy as np
 
 from ulna.errors import UnsupportedError
-from ulna.formats.onnx.rows import terms
+from ulna.formats import terms
 from ulna.formats.onnx.rows.call import Call, row
 from ulna.formats.onnx.rows.movement import distinct_axes
 from ulna.formats.onnx.rows.windows import explicit_window

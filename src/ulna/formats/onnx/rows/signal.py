@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ulna.errors import UnsupportedError
+from ulna.formats import terms
 from ulna.formats.onnx.file import dtype_of
-from ulna.formats.onnx.rows import terms
 from ulna.formats.onnx.rows.call import Call, row
 from ulna.graph import Value, constant, require
 from ulna.graph.rewrite import apply

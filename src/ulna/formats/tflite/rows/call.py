@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import tflite
 
 from ulna.errors import UnsupportedError
+from ulna.formats.sizes import SizeTable
 from ulna.formats.tflite.file import StoredTensor, enumeration
 from ulna.formats.tflite.flow import Effects
-from ulna.formats.translation import Layer, PositionalInputs, known
+from ulna.formats.translation import Layer, Parameters
 from ulna.graph import Element, TensorType, Value, require, required
 from ulna.graph.rewrite import apply
 from ulna.ops.elementwise import Clamp
@@ -28,7 +29,7 @@ _ACTIVATIONS = enumeration(tflite.ActivationFunctionType)
 
 
 @dataclass(frozen=True)
-class Call(PositionalInputs):
+class Call(Parameters):
     """One operator of the file, with its inputs translated."""
 
     translator: SubgraphTranslator
@@ -43,6 +44,10 @@ class Call(PositionalInputs):
         return self.layer.source.operator
 
     @property
+    def sizes(self) -> SizeTable:
+        return self.translator.sizes
+
+    @property
     def result(self) -> Element:
         require(self.declared, "it has no output")
         return self.declared[0].element
@@ -51,11 +56,6 @@ class Call(PositionalInputs):
         """The file's record of an input that is present."""
         key = required(self.layer.inputs[position], f"input {position} is missing")
         return self.translator.flow.tensor(key)
-
-    def integers(self, position: int) -> list[int]:
-        """An input that is a parameter, flattened."""
-        require(self[position].dtype.kind in "iu", f"input {position} must hold integers")
-        return known(self[position]).ravel().tolist()
 
     def integer(self, position: int) -> int:
         numbers = self.integers(position)

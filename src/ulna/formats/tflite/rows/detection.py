@@ -44,7 +44,10 @@ def non_max_suppression(call: Call) -> Sequence[Value]:
     if not is_float(boxes.dtype):
         raise UnsupportedError("quantized boxes are not supported")
     require(all(call[i].type.size == 1 for i in range(2, 5 + is_soft)), "each parameter must be one number")
-    (limit,), (overlap, score, *sigma) = call.integers(2), (float(known(call[i]).item()) for i in range(3, 5 + is_soft))
+    (limit,), (overlap, score, *sigma) = (
+        call.dimensions(2),
+        (float(known(call[i]).item()) for i in range(3, 5 + is_soft)),
+    )
     # LiteRT also drops a box whose overlap equals the threshold.
     operator = NonMaxSuppression(limit, just_below(overlap), score, sigma[0] if is_soft else 0)
     indices, taken, count = apply_many(

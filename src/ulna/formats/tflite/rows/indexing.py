@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 import tflite
 
+from ulna.formats import parameters
 from ulna.formats.tflite.rows.call import Call, row
 from ulna.formats.tflite.rows.movement import as_output
 from ulna.formats.translation import known
@@ -15,7 +14,7 @@ from ulna.graph.rewrite import apply
 from ulna.graph.types import is_float
 from ulna.ops import layouts
 from ulna.ops.elementwise import Arithmetic, Binary, Convert
-from ulna.ops.indexing import Gather, GatherND, Merge, OneHot, Range, ReverseSequence, ScatterND, UpdateSlice, nonzero
+from ulna.ops.indexing import Gather, GatherND, Merge, OneHot, ReverseSequence, ScatterND, UpdateSlice, nonzero
 from ulna.ops.movement import Broadcast, Reinterpret, channel_axis
 
 
@@ -58,7 +57,7 @@ def embedding_lookup(call: Call) -> Value:
 def scatter_nd(call: Call) -> Value:
     """LiteRT starts from the stored value 0 and adds codes, whatever they stand for."""
     indices, updates = call[0], layouts.reinterpret(call[1], None)
-    zeros = apply(Broadcast(tuple(call.integers(2))), constant(np.zeros((), updates.dtype)))
+    zeros = apply(Broadcast(tuple(call.dimensions(2))), constant(np.zeros((), updates.dtype)))
     return apply(ScatterND(merge=Merge.ADD), zeros, indices, updates)
 
 
@@ -68,7 +67,7 @@ def sparse_to_dense(call: Call) -> Value:
     indices, values, default = call[0], layouts.reinterpret(call[2], None), layouts.reinterpret(call[3], None)
     require(indices.rank <= 2 and values.rank <= 1, f"cannot place {values.type} at {indices.type}")
     places = indices if indices.rank == 2 else layouts.reshape(indices, (indices.type.size, 1))
-    background = apply(Broadcast(tuple(call.integers(1))), layouts.reshape(default, ()))
+    background = apply(Broadcast(tuple(call.dimensions(1))), layouts.reshape(default, ()))
     return apply(ScatterND(), background, places, apply(Broadcast(places.shape[:1]), values))
 
 
@@ -85,7 +84,7 @@ def reverse_sequence(call: Call) -> Value:
 
 @row("ONE_HOT")
 def one_hot(call: Call) -> Value:
-    indices, depth = call[0], call.integer(1)
+    indices, depth = call[0], call.dimension(1)
     axis = layouts.normalized_axis(call.options(tflite.OneHotOptions).Axis, indices.rank + 1)
     return apply(OneHot(depth, axis), indices, as_output(call, call[2]), as_output(call, call[3]))
 
@@ -98,15 +97,7 @@ def range_(call: Call) -> Value:
         and all(call[i].dtype == dtype and call[i].type.size == 1 for i in range(3)),
         "start, limit and delta must be three numbers of the output's type: int32, int64 or float32",
     )
-    start, limit, step = (known(call[position]).item() for position in range(3))
-    problem = f"cannot count from {start} to {limit} in steps of {step}"
-    require(step != 0 and (limit - start) * step >= 0, problem)
-    if is_float(dtype):
-        with np.errstate(all="ignore"):
-            steps = (np.float32(limit) - np.float32(start)) / np.float32(step)
-        require(np.isfinite(steps), problem)
-        return apply(Range(start, math.ceil(steps), step, dtype))
-    return apply(Range(start, -((start - limit) // step), step, dtype))
+    return parameters.count_up(call.sizes, call[0], call[1], call[2], np.float32, may_be_backward=False)
 
 
 @row("WHERE")

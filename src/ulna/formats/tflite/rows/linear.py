@@ -11,7 +11,7 @@ import tflite
 from ulna.errors import UnsupportedError
 from ulna.formats.tflite.rows.call import Call, activated, padded, row
 from ulna.graph import Element, Quantization, Shape, Value, constant, require
-from ulna.graph.dimensions import assume_equal, ceiling_divide, maximum
+from ulna.graph.dimensions import assume_at_least, assume_equal, ceiling_divide, maximum
 from ulna.graph.rewrite import apply
 from ulna.ops.dynamic_range import DynamicRange
 from ulna.ops.linear import (
@@ -79,9 +79,12 @@ def transposed_convolution_3d(call: Call) -> Value:
 
 
 def _transposed_convolution(call: Call, weights: Value, options: SimpleNamespace, axes: str) -> Value:
-    x, bias, shape = call[2], _bias(call, 3), tuple(call.integers(0))
+    x, bias, shape = call[2], _bias(call, 3), tuple(call.dimensions(0))
     window = _window(x, weights, options, axes)
-    require(len(shape) == x.rank and min(shape) >= 0, f"cannot spread {x.type} over an output of {list(shape)}")
+    require(
+        len(shape) == x.rank and all(assume_at_least(n, 0) for n in shape),
+        f"cannot spread {x.type} over an output of {list(shape)}",
+    )
     require(options.Padding in (tflite.Padding.SAME, tflite.Padding.VALID), "the padding is neither SAME nor VALID")
     # The padding is that of the convolution which leads from the output back to the input.
     window = window.padded_to_same(shape[1:-1]) if options.Padding == tflite.Padding.SAME else window

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tflite
 
+from ulna.formats import parameters
 from ulna.formats.tflite.rows.call import Call, activated, row
-from ulna.graph import Element, Value, constant, require
-from ulna.graph.dimensions import broadcast, product
+from ulna.graph import Shape, Value, require
+from ulna.graph.dimensions import assume_equal, broadcast, product
 from ulna.graph.rewrite import apply
 from ulna.ops import layouts
 from ulna.ops.movement import Broadcast, Pad, PadMode
@@ -22,7 +24,7 @@ def as_output(call: Call, x: Value) -> Value:
 
 
 def _pairs(call: Call, position: int) -> Padding:
-    widths = call.integers(position)
+    widths = call.dimensions(position)
     require(len(widths) % 2 == 0, f"input {position} must hold pairs")
     return tuple(zip(widths[::2], widths[1::2], strict=True))
 
@@ -30,14 +32,15 @@ def _pairs(call: Call, position: int) -> Padding:
 @row("RESHAPE")
 def reshape(call: Call) -> Value:
     operand = call.optional(1)
+    shape: list[Any]
     if operand and operand.rank == 1 and operand.dtype in (np.int32, np.int64):
-        shape, is_stored = call.integers(1), bool(call.stored(1).content)
+        shape, is_stored = call.entries(1), bool(call.stored(1).content)
     else:
         shape, is_stored = call.options(tflite.ReshapeOptions).NewShape, True
         shape = [] if shape == [0] else shape  # Old converters wrote a scalar so.
     if is_stored and _was_frozen_for_one_item(call, shape):
         shape = [shape[0] * call.translator.batch, *shape[1:]]
-    return layouts.reshape(call[0], shape)
+    return parameters.reshape(call.sizes, call[0], shape)
 
 
 def _was_frozen_for_one_item(call: Call, shape: Sequence[int]) -> bool:
@@ -115,9 +118,10 @@ def pack(call: Call) -> Value:
 @row("UNPACK")
 def unpack(call: Call) -> list[Value]:
     x, axis = call[0], call.options(tflite.UnpackOptions).Axis
-    extent = int(x.shape[layouts.normalized_axis(axis, x.rank)])
-    require(extent == len(call.declared), f"cannot unpack axis {axis} of {x.type} into {len(call.declared)} outputs")
-    return layouts.unstack(x, axis)
+    count = len(call.declared)
+    fits = assume_equal(x.shape[layouts.normalized_axis(axis, x.rank)], count)
+    require(fits, f"cannot unpack axis {axis} of {x.type} into {count} outputs")
+    return [layouts.squeeze(part, [axis]) for part in layouts.split(x, [1] * count, axis)]
 
 
 @row("SPLIT")
@@ -127,7 +131,8 @@ def split(call: Call) -> list[Value]:
 
 @row("SPLIT_V")
 def split_v(call: Call) -> list[Value]:
-    return layouts.split(call[0], call.integers(1), call.integer(2))
+    x, axis = call[0], layouts.normalized_axis(call.integer(2), call[0].rank)
+    return layouts.split(x, parameters.parts(call.sizes, call.entries(1), x.shape[axis]), axis)
 
 
 @row("REVERSE_V2")
@@ -137,17 +142,17 @@ def reverse(call: Call) -> Value:
 
 @row("TILE")
 def tile(call: Call) -> Value:
-    return layouts.tile(call[0], call.integers(1))
+    return layouts.tile(call[0], call.dimensions(1))
 
 
 @row("BROADCAST_TO")
 def broadcast_to(call: Call) -> Value:
-    return apply(Broadcast(tuple(call.integers(1))), call[0])
+    return apply(Broadcast(tuple(call.dimensions(1))), call[0])
 
 
 @row("FILL")
 def fill(call: Call) -> Value:
-    return apply(Broadcast(tuple(call.integers(0))), layouts.reshape(call[1], ()))
+    return apply(Broadcast(tuple(call.dimensions(0))), layouts.reshape(call[1], ()))
 
 
 @row("SPACE_TO_DEPTH")
@@ -170,21 +175,21 @@ def batch_to_space(call: Call) -> Value:
     return layouts.batch_to_space(call[0], call.integers(1), _pairs(call, 2))
 
 
-def _sizes(sizes: object, result: Element) -> Value:
-    require(result.dtype in (np.int32, np.int64), f"sizes must be int32 or int64, not {result.dtype}")
-    return constant(np.array(sizes, np.int64).astype(result.dtype))
+def _sizes(call: Call, extents: Shape | int) -> Value:
+    require(call.result.dtype in (np.int32, np.int64), f"sizes must be int32 or int64, not {call.result.dtype}")
+    return call.sizes.of_shape(extents, call.result.dtype)
 
 
 @row("SHAPE")
 def shape(call: Call) -> Value:
-    return _sizes(call[0].type.static_shape, call.result)
+    return _sizes(call, call[0].shape)
 
 
 @row("RANK")
 def rank(call: Call) -> Value:
-    return _sizes(call[0].rank, call.result)
+    return _sizes(call, call[0].rank)
 
 
 @row("BROADCAST_ARGS")
 def broadcast_args(call: Call) -> Value:
-    return _sizes(broadcast(tuple(call.integers(0)), tuple(call.integers(1))), call.result)
+    return _sizes(call, broadcast(tuple(call.dimensions(0)), tuple(call.dimensions(1))))

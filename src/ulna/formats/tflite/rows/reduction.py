@@ -47,7 +47,7 @@ def arg_extreme(call: Call) -> Value:
 def top_k(call: Call) -> tuple[Value, ...]:
     require(len(call.declared) == 2, "it must have two outputs")
     axis = normalized_axis(-1, call[0].rank)
-    return apply_many(TopK(axis, call.integer(1), index_type=call.declared[1].dtype), call[0])
+    return apply_many(TopK(axis, call.dimension(1), index_type=call.declared[1].dtype), call[0])
 
 
 @row("CUMSUM")
@@ -66,4 +66,4 @@ def segment_sum(call: Call) -> Value:
 
 @row(*_SEGMENT_REDUCTIONS)
 def unsorted_segments(call: Call) -> Value:
-    return apply(SegmentReduce(_SEGMENT_REDUCTIONS[call.name], call.integer(2)), call[0], call[1])
+    return apply(SegmentReduce(_SEGMENT_REDUCTIONS[call.name], call.dimension(2)), call[0], call[1])

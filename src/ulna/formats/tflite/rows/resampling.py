@@ -19,7 +19,7 @@ _RESIZES = {
 @row(*_RESIZES)
 def resize(call: Call) -> Value:
     interpolation, table = _RESIZES[call.name]
-    options, sizes = call.options(table), tuple(call.integers(1))
+    options, sizes = call.options(table), tuple(call.dimensions(1))
     require(call[0].rank == 4, f"{call[0].type} is not a batch of images")
     return apply(Resize.of_image(interpolation, sizes, options.AlignCorners, options.HalfPixelCenters), call[0])
 

@@ -1,7 +1,7 @@
 """SLICE and STRIDED_SLICE.
 
 A loop typically slices at its counter. Where only the position varies and the size does not, the slice becomes a
-gather, so that it need not be translated again for every position.
+gather, so that the sizes after it stay known.
 """
 
 from __future__ import annotations
@@ -11,9 +11,11 @@ from dataclasses import replace
 import numpy as np
 import tflite
 
+from ulna.formats import parameters, terms
 from ulna.formats.tflite.rows.call import Call, row
 from ulna.formats.tflite.rows.movement import concatenation
-from ulna.graph import Value, constant, require
+from ulna.graph import Value, require
+from ulna.graph.dimensions import assume_at_least
 from ulna.graph.rewrite import apply
 from ulna.ops import layouts
 from ulna.ops.elementwise import Arithmetic, Binary
@@ -42,19 +44,21 @@ def _has_new_batch(call: Call) -> bool:
 
 @row("SLICE")
 def slice_(call: Call) -> Value:
-    x, starts, sizes = call[0], _entries(call[1]), call.integers(2)
+    x, starts, sizes = call[0], call.entries(1), call.entries(2)
     require(len(starts) == len(sizes) == x.rank, f"a slice must name each axis of {x.type}")
-    if any(size == -1 and isinstance(start, Value) for start, size in zip(starts, sizes, strict=True)):
-        starts = list(call.integers(1))
     if _has_new_batch(call) and (starts[0], sizes[0]) == (0, 1):
         sizes[0] = -1
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
-        if isinstance(start, Value):
-            require(0 <= size <= x.shape[axis], f"axis {axis} of {x.type} has no {size} elements")
-            indices = apply(Binary(Arithmetic.ADD), start, constant(np.arange(size, dtype=start.dtype)))
-            x = apply(Gather(axis), x, indices)
-        else:
-            x = layouts.slice_axes(x, {axis: (start, x.shape[axis] - start if size == -1 else size, 1)})
+        if isinstance(size, Value):
+            size = terms.select(terms.equal(size, -1), parameters.difference(x.shape[axis], start), size)
+        elif isinstance(start, Value) and size != -1:
+            fits = assume_at_least(size, 0) and assume_at_least(x.shape[axis], size)
+            require(fits, f"axis {axis} of {x.type} has no {size} elements")
+            x = apply(Gather(axis), x, terms.add(start, terms.positions(size)))
+            continue
+        first = call.sizes.measured(start)
+        count = x.shape[axis] - first if size == -1 else call.sizes.measured(size)
+        x = layouts.slice_axes(x, {axis: (first, count, 1)})
     return x
 
 
@@ -92,30 +96,17 @@ def _is_successor(following: Value, index: Value) -> bool:
 
 @row("STRIDED_SLICE")
 def strided_slice(call: Call) -> Value:
-    x, options, strides = call[0], call.options(tflite.StridedSliceOptions), call.integers(3)
+    x, options = call[0], call.options(tflite.StridedSliceOptions)
+    begin, end, strides = map(call.entries, (1, 2, 3))
     renumbers_axes = options.EllipsisMask | options.NewAxisMask
-
-    def bounds(position: int, unused: int) -> list[int]:
-        """A parameter whose entries in the mask `unused` need not be known."""
-        entries = _entries(call[position])
-        if any(isinstance(entry, Value) and not unused >> index & 1 for index, entry in enumerate(entries)):
-            return call.integers(position)
-        return [0 if isinstance(entry, Value) else entry for entry in entries]
-
-    gathered = 0 if renumbers_axes else options.ShrinkAxisMask & ~options.BeginMask
-    begin, end = bounds(1, options.BeginMask | gathered), bounds(2, options.EndMask | options.ShrinkAxisMask)
-    for axis, start in enumerate(_entries(call[1])):
-        if isinstance(start, Value) and gathered >> axis & 1:
-            x, begin[axis] = apply(Gather(axis, wraps_negative=True), x, start), 0
     if options.Offset:  # Each end is a distance from the beginning.
         require(not renumbers_axes, "an end that is an offset cannot go with an ellipsis or a new axis")
-        triples = zip(begin, end, x.type.static_shape, strict=False)
-        end = [length + (start + extent if start < 0 else start) for start, length, extent in triples]
+        triples = zip(begin, end, x.shape, strict=False)
+        end = [parameters.total(parameters.from_end(start, extent), length) for start, length, extent in triples]
     if _has_new_batch(call) and begin and end and not renumbers_axes & 1:
         require(not options.ShrinkAxisMask & 1, "it drops the batch axis")
-        end[0] = int(x.shape[0]) if end[0] == 1 else end[0]
-    return layouts.strided_slice(
-        x,
+        end[0] = x.shape[0] if end[0] == 1 else end[0]
+    items = layouts.strided_items(
         begin,
         end,
         strides,
@@ -125,3 +116,4 @@ def strided_slice(call: Call) -> Value:
         new_axis_mask=options.NewAxisMask,
         shrink_axis_mask=options.ShrinkAxisMask,
     )
+    return parameters.subscript(call.sizes, x, items)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ulna.formats.onnx import sizes
+from ulna.formats import sizes
 from ulna.graph import Dimension, Element, Symbolic, Value, constant, require
 from ulna.graph.rewrite import apply
 from ulna.graph.types import DType
