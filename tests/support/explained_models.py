@@ -45,12 +45,12 @@ def float_network(outputs="y"):
 
 
 def late_network(outputs="y"):
-    """Its shape is an input, so all but the first layer are translated when it runs."""
-    body = "a = Neg(x) b = Reshape(a, shape) c = MatMul(b, w) y = Abs(c)"
-    return onnx_files.build("float[6] x, int64[2] shape", body, outputs, w=onnx_files.noise(3, 4))
+    """An axis is an input, so all but the first layer are translated when it runs."""
+    body = "a = Neg(x) b = Squeeze(a, axes) c = MatMul(b, w) y = Abs(c)"
+    return onnx_files.build("float[2, 1, 3] x, int64[1] axes", body, outputs, w=onnx_files.noise(3, 4))
 
 
-LATE_INPUTS = {"x": onnx_files.noise(6), "shape": np.array([2, 3])}
+LATE_INPUTS = {"x": onnx_files.noise(2, 1, 3), "axes": np.array([1])}
 
 
 def running_total():

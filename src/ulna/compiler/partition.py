@@ -11,6 +11,7 @@ from ulna.backends import Backend
 from ulna.graph import Graph, Node, Source, Symbolic, Value
 from ulna.graph.refusals import refusal
 from ulna.ops.control import ControlFlow, Deferred, Opaque
+from ulna.ops.extents import Measure
 from ulna.runtime.pipeline import Placement
 
 
@@ -24,7 +25,7 @@ class Assignment:
 
 def is_steered_by_runtime(node: Node) -> bool:
     """Such a node computes nothing itself. Its subgraphs, or its late layers, are placed in their turn."""
-    return isinstance(node.operator, ControlFlow | Deferred)
+    return isinstance(node.operator, ControlFlow | Deferred | Measure)
 
 
 def assign(node: Node, backends: Sequence[Backend]) -> Assignment:

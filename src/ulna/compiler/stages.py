@@ -115,7 +115,7 @@ class Steered(Work):
         (node,) = self.node.graph.nodes
         pairs = zip(node.subgraphs, self.pipelines, strict=True)
         runners = {subgraph: pipeline.start(backends) for subgraph, pipeline in pairs}
-        steer = node.operator.steer  # type: ignore[attr-defined]
+        steer = getattr(node.operator, "steer", lambda _, arrays: node.evaluate(arrays))
 
         def run(inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
             operands = _operands(self.node.graph, node, inputs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -63,7 +64,8 @@ def run_steps(
 
     Each state has a row for every step, since a primitive may not read what it writes.
     """
-    steps = inputs.shape[0]
+    steps, batch = inputs.shape[:2]
+    initial = [replace(state, shape=(batch, *state.shape[1:])) for state in initial]  # The batches are equal.
     histories = [View.allocate(state.dtype, (steps + 1, *state.shape)) for state in initial]
     for history, state in zip(histories, initial, strict=True):
         context.write(history.index(0, 0), load(state))
@@ -101,9 +103,14 @@ def along_row(per_row: View, shape: Shape) -> Expression:
 def lower_recurrent(context: Context, node: Node, operator: Recurrent) -> list[View]:
     given = constant_operands(node)
     x, *states = (_as_float32(context, value) for value in (given.x, *given.states))
+    # The weights tell the last extents, which may be open in the types.
+    x = replace(x, shape=(*x.shape[:-1], given.weights.shape[1]))
+    widths = given.recurrent_weights.shape[1], given.weights.shape[0] // operator.gate_count
+    states = [replace(state, shape=(state.shape[0], width)) for state, width in zip(states, widths, strict=False)]
     inputs = _affine(context, operator, x, given.weights, None if given.gains else given.bias)
     step = _STEPS[type(operator)](context, operator, given)
     views = run_steps(context, operator, inputs, states, given.lengths, step)
+    views = [replace(view, shape=value.shape) for view, value in zip(views, node.outputs, strict=True)]
     return [
         view
         if value.dtype == np.float32
@@ -147,7 +154,7 @@ def _rnn_step(context: Context, operator: RNN, given: Operands[Value]) -> Step:
 
 
 def _gru_step(context: Context, operator: GRU, given: Operands[Value]) -> Step:
-    units = int(given.hidden.shape[1])
+    units = int(given.recurrent_weights.shape[1])
     update, reset, candidate = (slice(gate * units, (gate + 1) * units) for gate in range(3))
 
     def recall(state: View, rows: slice) -> View:
@@ -172,7 +179,8 @@ def _gru_step(context: Context, operator: GRU, given: Operands[Value]) -> Step:
 
 def _lstm_step(context: Context, operator: LSTM, given: Operands[Value]) -> Step:
     assert given.cell
-    shape, units = given.cell.shape, int(given.cell.shape[1])
+    units = int(given.weights.shape[0]) // operator.gate_count
+    shape = (given.x.shape[1], units)
 
     def parameter(value: Value, block: slice) -> Expression:
         return quantized.constant(value.tensor.real()[..., block], np.float32, shape)
