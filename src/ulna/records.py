@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
@@ -28,11 +29,16 @@ class Record:
         Record.classes.add(cls, cls.__name__)
 
     def stored_fields(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore[arg-type]
+        return {name: getattr(self, name) for name in _field_names(type(self))}
 
     @classmethod
     def from_stored_fields(cls, fields: dict[str, Any]) -> Self:
         return cls(**fields)
+
+
+@functools.cache
+def _field_names(kind: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(kind))
 
 
 class Choice(Record, enum.Enum):
@@ -123,12 +129,14 @@ def transform(item: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 
 
 def instances(item: Any, kind: type) -> Iterator[Any]:
-    """Each instance of `kind` that `transform` would visit."""
-    found: list[Any] = []
-
-    def note(instance: Any) -> Any:
-        found.append(instance)
-        return instance
-
-    transform(item, kind, note)
-    return iter(found)
+    """Each instance of `kind` that `transform` would visit, the least deep first."""
+    pending = [item]
+    for member in pending:
+        if type(member) is int or member is None:  # Most are, and a graph asks this of every node.
+            continue
+        if isinstance(member, kind):
+            yield member
+        elif isinstance(member, tuple):
+            pending += member
+        elif isinstance(member, Record) and type(member).stored_fields is Record.stored_fields:
+            pending += member.stored_fields().values()

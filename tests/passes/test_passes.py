@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ulna
-from support.onnx_files import assert_matches, build, imported, noise
+from support.onnx_files import assert_matches, build, imported, noise, oracle
 from ulna.graph import Element, Graph, Quantization, placeholder
 from ulna.graph.evaluate import evaluate
 from ulna.graph.rewrite import apply
@@ -308,3 +308,45 @@ def test_a_long_chain_needs_no_deep_recursion():
         y = transpose(apply(Clamp((0, 1)), y), (1, 0, 2))
     codes = apply(Convert(Element(np.dtype(np.int8), Quantization(0.1)), ties_to_even=True), y)
     assert names(Graph([x], [codes])) == "Convert Clamp"
+
+
+def test_large_weights_are_not_copied_to_take_a_scale():
+    body = "s = Mul (x, three) p = MatMul (s, wide) q = Add (p, one) y = Mul (q, three)"
+    assert checked(body, "float[N, 8] x", wide=noise(8, 2**15 + 1)) == "MULTIPLY Dense MULTIPLY"
+
+
+HALVES = {name: np.float16(array) for name, array in CONSTANTS.items() if name != "last"} | {"last": [-1]}
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("p = MatMul (x, matrix) s = Add (p, columns) y = Relu (s)", "Cast Dense Cast"),
+        ("d = Div (x, root2) e = Erf (d) g = Add (e, one) p = Mul (x, g) y = Mul (p, half)", "Cast GELU Cast"),
+        (f"{CENTERED} s = Pow (c, two) {DEVIATION} y = Div (c, d)", "Cast Normalize Cast"),
+        ("t = Tanh (x) c = Concat <axis=0> (t, t) y = Exp (c)", "Cast TANH Concatenate EXP Cast"),
+        ("t = Tanh (x) y = Concat <axis=0> (x, t)", "Cast TANH Cast Concatenate"),
+        ("y = Concat <axis=0> (x, x)", "Concatenate"),
+    ],
+)
+def test_float16_is_computed_in_float32(body, expected):
+    model, x = build("float16[N, 5] x", body, **HALVES), noise(7, 5, dtype=np.float16)
+    assert names(imported(model)) == expected
+    exact = oracle(
+        build("float[N, 5] x", body, **(HALVES | {k: np.float32(v) for k, v in HALVES.items() if k != "last"}))
+    )
+    result = ulna.load(model.SerializeToString(), backends=["cpu"]).run(x)["y"]
+    np.testing.assert_allclose(result, exact({"x": np.float32(x)})["y"], rtol=2**-10, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("h = Cast <to=10> (x) y = Cast <to=1> (h)", 1),
+        ("h = Cast <to=10> (x) t = Transpose (h) y = Cast <to=1> (t)", 1),
+        ("h = Cast <to=10> (x) d = Div (h, three) m = Mul (d, three) y = Ceil (m)", 1),
+    ],
+)
+def test_a_rounding_to_float16_stays_where_it_shows(body, expected):
+    model = build("float[2, 2] x", body, **HALVES)
+    assert (evaluate(optimize(imported(model)), [np.full((2, 2), 1.0001, np.float32)])[0] == expected).all()

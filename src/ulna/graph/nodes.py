@@ -10,6 +10,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -107,6 +108,8 @@ class Node:
     ) -> None:
         self.operator = operator
         self.inputs = tuple(inputs)
+        self.operands = list(filter(None, self.inputs))
+        """The inputs that are present."""
         self.sources = tuple(sources)
         # A node is made after its inputs, so the order of creation is a valid order of execution.
         self.serial_number = next(_serial_numbers)
@@ -114,12 +117,7 @@ class Node:
             types = _as_tuple(operator.infer(*(value and value.type for value in self.inputs)))
             for type in types:
                 limits.check_tensor(type.shape, type.dtype.itemsize)
-        self.outputs = tuple(Value(type, producer=self) for type in types)
-
-    @property
-    def operands(self) -> list[Value]:
-        """The inputs that are present."""
-        return [value for value in self.inputs if value]
+        self.outputs = tuple([Value(type, producer=self) for type in types])
 
     @property
     def output(self) -> Value:
@@ -159,7 +157,7 @@ class Attribution:
     """
 
     def __init__(self, *sources: Source) -> None:
-        self._sources = tuple(dict.fromkeys(sources))
+        self._sources = sources if len(sources) < 2 else tuple(dict.fromkeys(sources))
         self._start = next(_serial_numbers)
 
     def of(self, results: _Results) -> _Results:
@@ -219,7 +217,7 @@ class Graph(Record):
             if value.producer not in nodes:
                 nodes.add(value.producer)
                 pending += value.producer.operands
-        self.nodes = tuple(sorted(nodes, key=lambda node: node.serial_number))
+        self.nodes = tuple(sorted(nodes, key=attrgetter("serial_number")))
 
     @property
     def arguments(self) -> tuple[Value, ...]:
@@ -234,7 +232,7 @@ class Graph(Record):
     @cached_property
     def uses(self) -> Counter[Value]:
         """How often each value is read, by nodes and as a result."""
-        return Counter([*self.results, *(value for node in self.nodes for value in node.operands)])
+        return Counter([*self.results, *[value for node in self.nodes for value in node.operands]])
 
     def stored_fields(self) -> dict[str, Any]:
         """Values are listed once and named by position. Nodes store no types: loading infers them again."""

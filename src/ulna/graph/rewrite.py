@@ -55,14 +55,17 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
     copies: dict[Value | None, Value] = {}
     uses = Counter(graph.uses)
     for node in graph.nodes:
-        inputs = [copies.get(value, value) for value in node.inputs]
+        inputs = map(copies.get, node.inputs, node.inputs)
         twin = Node(node.operator, inputs, [value.type for value in node.outputs], node.sources)
         for old, new in zip(node.outputs, twin.outputs, strict=True):
             uses[new] = graph.uses[old]
-        replacement = Attribution(*node.sources).of(rule(twin, uses)) or twin.outputs
+        attribution = Attribution(*node.sources)
+        replacement = attribution.of(found) if (found := rule(twin, uses)) else twin.outputs
         outputs = [replacement] if isinstance(replacement, Value) else replacement
         for old, new, twin_output in zip(node.outputs, outputs, twin.outputs, strict=True):
-            assert new.type == old.type, f"a rewrite of {node} turned {old.type!r} into {new.type!r}"
+            assert new.type is old.type or new.type == old.type, (
+                f"a rewrite of {node} turned {old.type!r} into {new.type!r}"
+            )
             if new is not twin_output:
                 uses[new] += graph.uses[old]
             if not new.name and (new.producer or new.data is not None):

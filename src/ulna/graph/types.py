@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ulna.errors import ModelError
+from ulna.forking import cached_property
 from ulna.graph.dimensions import Dimension, Shape, Symbolic, assume_at_least, assume_equal, product
 from ulna.records import Array, Record, as_dtype
 
@@ -18,7 +19,7 @@ DType: TypeAlias = np.dtype[Any]
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype.name == "bfloat16"
+    return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
 
 
 def code_range(dtype: DType) -> tuple[int, int]:
@@ -119,6 +120,12 @@ class Element(Record):
     def decode(self, stored: Array) -> Array:
         """The numbers that stored values stand for. Quantized and 16-bit float types give float32."""
         if self.quantization:
+            if self.dtype.itemsize <= 2:  # The steps are exact in float32, so this too rounds once, in less memory.
+                real = stored.astype(np.float32)
+                real -= self.zero_points(stored.ndim).astype(np.float32)
+                with np.errstate(over="ignore"):
+                    real *= self.scales(stored.ndim)
+                return np.asarray(real)
             centered = stored.astype(np.int64) - self.zero_points(stored.ndim)
             return np.asarray(centered * self.scales(stored.ndim).astype(np.float64), np.float32)
         return stored.astype(np.float32) if is_float(self.dtype) and self.dtype.itemsize == 2 else stored
@@ -173,7 +180,7 @@ class TensorType(Record):
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def size(self) -> Dimension:
         return product(self.shape)
 
@@ -191,7 +198,7 @@ class TensorType(Record):
         return math.prod(self.static_shape) * self.dtype.itemsize
 
     def with_shape(self, shape: Iterable[Dimension]) -> TensorType:
-        return replace(self, shape=tuple(shape))
+        return TensorType(self.element, tuple(shape))
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"

@@ -22,6 +22,7 @@ from ulna.passes.recognize_normalizations import recognize_normalizations
 from ulna.passes.sink_reshapes import sink_reshapes
 from ulna.passes.sink_transposes import sink_transposes
 from ulna.passes.trim_kernels import trim_kernels
+from ulna.passes.widen_floats import widen_floats
 
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
     # Take away what stands between the operators that later passes look for.
@@ -35,6 +36,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     # Weights must still be codes here, so constants are folded only afterwards.
     integer_layers,
     fold_constants,
+    widen_floats,
     # Patterns are found before their constants are merged into their neighbours.
     recognize_normalizations,
     recognize_activations,

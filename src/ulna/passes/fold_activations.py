@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ulna.graph import Attribution, Graph, Node, Value
-from ulna.graph.rewrite import apply, rewrite
+from ulna.graph.rewrite import apply
 from ulna.ops.elementwise import UNBOUNDED, Clamp
 from ulna.ops.linear import Linear
-from ulna.passes.matching import Uses
+from ulna.passes.matching import Uses, simplify
 
 
 def fold_activations(graph: Graph) -> Graph:
-    return rewrite(graph, _fold)
+    return simplify(graph, _fold)
 
 
 def _fold(node: Node, uses: Uses) -> Value | None:

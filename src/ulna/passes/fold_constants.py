@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from ulna.graph import Graph
-from ulna.graph.rewrite import folded, rewrite
+from ulna.graph.rewrite import folded
+from ulna.passes.matching import simplify
 
 
 def fold_constants(graph: Graph) -> Graph:
-    return rewrite(graph, lambda node, _: folded(node))
+    return simplify(graph, lambda node, _: folded(node))

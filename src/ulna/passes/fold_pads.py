@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ulna.graph import Attribution, Graph, Node, Value
-from ulna.graph.rewrite import apply, rewrite
+from ulna.graph.rewrite import apply
 from ulna.ops.linear import Convolution
 from ulna.ops.movement import Pad
-from ulna.passes.matching import Uses
+from ulna.passes.matching import Uses, simplify
 
 
 def fold_pads(graph: Graph) -> Graph:
     """Pooling is left alone: its own padding is no part of a window, whereas a Pad's values are."""
-    return rewrite(graph, _fold)
+    return simplify(graph, _fold)
 
 
 def _fold(node: Node, _: Uses) -> Value | None:

@@ -6,18 +6,18 @@ This is for a channels-first input: `sink_transposes` has nothing to bring down 
 from __future__ import annotations
 
 from ulna.graph import Attribution, Graph, Node, Value
-from ulna.graph.rewrite import apply, rewrite
+from ulna.graph.rewrite import apply
 from ulna.ops.linear import Linear
 from ulna.ops.movement import Pad, Transpose
 from ulna.passes.affine import Affine
-from ulna.passes.matching import Uses, contains, is_private
+from ulna.passes.matching import Uses, is_private, simplify
 from ulna.passes.sink_transposes import transposed
 
 _LONGEST_RUN = 6
 
 
 def hoist_transposes(graph: Graph) -> Graph:
-    return rewrite(graph, _hoist) if contains(graph, Transpose) else graph
+    return simplify(graph, _hoist)
 
 
 def _hoist(node: Node, uses: Uses) -> Value | None:

@@ -28,16 +28,20 @@ _STEPS = (
 
 def rewrite_inexactly(graph: Graph, rule: Rule) -> Graph:
     """`rewrite`, with the rule shown only those nodes that give one float32 tensor whose last bits do not matter."""
-    exact, originals = _exact_values(graph), iter(graph.nodes)
+    exact, originals = exact_values(graph), iter(graph.nodes)
+
+    def may_change(node: Node) -> bool:
+        output, *others = node.outputs
+        return not others and output.dtype == np.float32 and output not in exact
 
     def guarded(node: Node, uses: Uses) -> Value | Sequence[Value] | None:
-        output, *others = next(originals).outputs
-        return None if others or output.dtype != np.float32 or output in exact else rule(node, uses)
+        return rule(node, uses) if may_change(next(originals)) else None
 
-    return rewrite(graph, guarded)
+    applies = any(may_change(node) and rule(node, graph.uses) for node in graph.nodes)
+    return rewrite(graph, guarded) if applies else graph
 
 
-def _exact_values(graph: Graph) -> set[Value]:
+def exact_values(graph: Graph) -> set[Value]:
     """All that leads to codes, which must never move. For other steps, only back to a sum of products."""
     exact: set[Value] = set()
     before_codes: set[Value] = set()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 from ulna.graph import Graph, Node, Operator, Source, Value
+from ulna.graph.rewrite import Rule, rewrite
 from ulna.ops.elementwise import Arithmetic, Binary
 from ulna.ops.movement import channel_axis
 from ulna.ops.unary import Function, Unary
@@ -19,6 +20,11 @@ _MOST_LAYERS_A_NODE = 200
 def contains(graph: Graph, *kinds: type[Operator]) -> bool:
     """Lets a pass save the copy of a graph that it has nothing to do in."""
     return any(isinstance(node.operator, kinds) for node in graph.nodes)
+
+
+def simplify(graph: Graph, rule: Rule) -> Graph:
+    """`rewrite` for a rule that keeps no state. A graph in which it finds nothing is not copied."""
+    return rewrite(graph, rule) if any(rule(node, graph.uses) for node in graph.nodes) else graph
 
 
 def is_private(value: Value, uses: Uses) -> bool:

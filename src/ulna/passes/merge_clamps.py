@@ -7,13 +7,13 @@ import math
 import numpy as np
 
 from ulna.graph import Attribution, Graph, Node, Value
-from ulna.graph.rewrite import apply, rewrite
+from ulna.graph.rewrite import apply
 from ulna.ops.elementwise import Arithmetic, Binary, Bounds, Clamp
-from ulna.passes.matching import Uses, contains, either_way, is_private, scalar, sources_between
+from ulna.passes.matching import Uses, either_way, is_private, scalar, simplify, sources_between
 
 
 def merge_clamps(graph: Graph) -> Graph:
-    return rewrite(graph, _merge) if contains(graph, Binary, Clamp) else graph
+    return simplify(graph, _merge)
 
 
 def _merge(node: Node, uses: Uses) -> Value | None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from ulna.graph import Attribution, Graph, Node, Value
-from ulna.graph.rewrite import apply, rewrite
+from ulna.graph.rewrite import apply
 from ulna.ops.movement import Reshape, Transpose
-from ulna.passes.matching import Uses, can_merge_further, contains, has_one_scale
+from ulna.passes.matching import Uses, can_merge_further, has_one_scale, simplify
 
 
 def merge_reshapes(graph: Graph) -> Graph:
-    return rewrite(graph, _merge) if contains(graph, Reshape, Transpose) else graph
+    return simplify(graph, _merge)
 
 
 def _merge(node: Node, _: Uses) -> Value | None:
@@ -18,6 +18,8 @@ def _merge(node: Node, _: Uses) -> Value | None:
     (x,), shape, sources = node.operands, node.output.shape, node.sources
     if x.shape != shape and x.producer and isinstance(x.operator, Reshape) and can_merge_further(x):
         sources, x = (*x.producer.sources, *sources), x.producer.operands[0]
+    elif x.shape != shape and isinstance(node.operator, Reshape):
+        return None
     return Attribution(*sources).of(x if x.shape == shape else apply(Reshape(shape), x))
 
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from ulna.errors import InputError
 from ulna.graph import Attribution, Graph, Node, Value
-from ulna.graph.rewrite import apply, rewrite
+from ulna.graph.rewrite import apply
 from ulna.ops.cast import Cast
 from ulna.ops.elementwise import Binary, Clamp, Convert
 from ulna.ops.logic import Compare, Select
 from ulna.ops.tables import LookUp, all_codes
 from ulna.ops.unary import Unary
-from ulna.passes.matching import Uses, has_one_scale
+from ulna.passes.matching import Uses, has_one_scale, simplify
 from ulna.records import Array
 
 _ELEMENTWISE = (Unary, Binary, Clamp, Convert, Cast, Compare, Select, LookUp)
@@ -33,7 +33,7 @@ class _Table(NamedTuple):
 
 
 def merge_tables(graph: Graph) -> Graph:
-    return rewrite(graph, _merge)
+    return simplify(graph, _merge)
 
 
 def _merge(node: Node, uses: Uses) -> Value | None:

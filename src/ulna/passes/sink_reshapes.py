@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from ulna.graph import Attribution, Graph, Node, Value
-from ulna.graph.rewrite import apply, rewrite
+from ulna.graph.rewrite import apply
 from ulna.ops.elementwise import Binary, Clamp
 from ulna.ops.linear import Linear
 from ulna.ops.movement import Reshape
-from ulna.passes.matching import Uses, contains, is_private
+from ulna.passes.matching import Uses, is_private, simplify
 
 
 def sink_reshapes(graph: Graph) -> Graph:
-    return rewrite(graph, _sink) if contains(graph, Reshape) else graph
+    return simplify(graph, _sink)
 
 
 def _sink(node: Node, uses: Uses) -> Value | None:

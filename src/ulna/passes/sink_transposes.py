@@ -14,7 +14,7 @@ from operator import mul
 from typing import TypeAlias, TypeVar
 
 from ulna.graph import Attribution, Graph, Node, Operator, Shape, Value
-from ulna.graph.rewrite import apply, rewrite
+from ulna.graph.rewrite import apply
 from ulna.ops.cast import Cast
 from ulna.ops.elementwise import Binary, Clamp, Convert
 from ulna.ops.logic import Compare, Select
@@ -25,19 +25,20 @@ from ulna.ops.reduction import Reduce, Reduction
 from ulna.ops.resize import Resize
 from ulna.ops.softmax import LogSoftmax, Softmax
 from ulna.ops.unary import Unary
-from ulna.passes.matching import Uses, contains, has_one_scale
+from ulna.passes.matching import Uses, has_one_scale, simplify
 
 Order: TypeAlias = tuple[int, ...]
 _Item = TypeVar("_Item")
 
 
 def sink_transposes(graph: Graph) -> Graph:
-    return rewrite(graph, _sink) if contains(graph, Transpose) else graph
+    return simplify(graph, _sink)
 
 
 def _sink(node: Node, _: Uses) -> Value | None:
     if isinstance(node.operator, Transpose):
-        return transposed(node.operands[0], node.operator.order)
+        (x,), order = node.operands, node.operator.order
+        return transposed(x, order) if isinstance(x.operator, Transpose) or list(order) == sorted(order) else None
     if len(node.outputs) != 1 or not (leading := _leading_transpose(node)) or not has_one_scale(node):
         return None
     leader, order = leading

@@ -36,8 +36,8 @@ class ModelMetadata:
 
 
 class Description:
-    def __init__(self, data: memoryview, path: Path | None) -> None:
-        inputs, outputs, overridable, metadata = remembered(data, "ONNX description", lambda: _describe(data, path))
+    def __init__(self, data: memoryview) -> None:
+        inputs, outputs, overridable, metadata = remembered(data, "ONNX description", lambda: _describe(data))
         self.inputs, self.outputs, self.overridable = (
             [NodeArg(name, type, list(shape or ())) for name, type, shape in listed]
             for listed in (inputs, outputs, overridable)
@@ -52,21 +52,22 @@ def type_name(dtype_name: str) -> str:
 
 def self_contained(data: memoryview, path: Path | None, *, anonymous_axes: bool = False) -> bytes:
     """The model with its external data inside it; and if asked, with no names on its inputs' axes."""
-    from ulna.formats.onnx.file import parse
+    from ulna.formats.onnx.file import message
+    from ulna.formats.onnx.storage import Storage
 
-    model = parse(data, ExternalFiles(path))
+    model = message(data)
     for info in model.graph.input if anonymous_axes else ():
         for extent in info.type.tensor_type.shape.dim:
             extent.ClearField("dim_param")
-    return model.SerializeToString()
+    return Storage(data, ExternalFiles(path)).embedded(model)
 
 
-def _describe(data: memoryview, path: Path | None) -> tuple[Any, ...]:
-    from ulna.formats.onnx.file import parse, stored_tensors
+def _describe(data: memoryview) -> tuple[Any, ...]:
+    from ulna.formats.onnx.file import message, stored_tensors
 
     if (format := identify(data)) != "onnx":
         raise ModelError(f"this is not an ONNX model; its format is {format}")
-    model = parse(data, ExternalFiles(path))
+    model = message(data)
     graph, stored = model.graph, stored_tensors(model.graph)
     texts = (model.producer_name, graph.name, graph.doc_string, model.domain, model.doc_string)
     version = model.model_version if model.HasField("model_version") else _UNVERSIONED

@@ -50,7 +50,7 @@ class InferenceSession:
             data, path = read_source(path_or_bytes)
         self._source, self._file = path.absolute() if path else bytes(data), path and path.absolute()
         with raising(InvalidProtobuf):
-            self._description = Description(data, self._file)
+            self._description = Description(data)
         self._inputs = [self._with_sizes(argument) for argument in self._description.inputs]
         self._outputs = [self._with_sizes(argument) for argument in self._description.outputs]
         self._output_names = [argument.name for argument in self._outputs]

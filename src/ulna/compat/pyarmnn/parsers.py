@@ -116,7 +116,7 @@ class IOnnxParser(_Parser):
         return self._network(graphFile, inputShapes)
 
     def _read(self, data: bytes, path: Path | None, shapes: formats.Shapes) -> BoundModel:
-        from ulna.formats.onnx.file import declared_type, parse
+        from ulna.formats.onnx.file import declared_type, message
 
         graph = import_graph(memoryview(data), path, shapes, None)
         if unsized := [value for value in graph.inputs if not value.type.is_static]:
@@ -126,7 +126,7 @@ class IOnnxParser(_Parser):
             graph = import_graph(memoryview(data), path, shapes, None)
         declared = []
         if not all(value.type.is_static for value in graph.outputs):
-            infos = parse(memoryview(data), path and path.parent).graph.output
+            infos = message(memoryview(data)).graph.output
             types = [declared_type(info) if info.HasField("type") else None for info in infos]
             declared = [type.shape if type and type.is_static else None for type in types]
         ids = range(len(graph.inputs)), range(len(graph.outputs))

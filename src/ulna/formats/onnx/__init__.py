@@ -18,6 +18,7 @@ from ulna.formats.onnx.about import optional_inputs as optional_inputs
 from ulna.formats.onnx.about import read_metadata as read_metadata
 from ulna.formats.onnx.calls import check_calls
 from ulna.formats.onnx.scope import Library, Scope
+from ulna.formats.onnx.storage import Storage
 from ulna.graph import Dimension, Graph, Symbolic, TensorType, Value
 from ulna.ops import random
 from ulna.ops.control import Deferred
@@ -29,7 +30,8 @@ def read(
     """An input that has an initializer is a constant, unless `shapes` names it."""
     if signature is not None:
         raise InputError(f"there is no signature {signature!r}: an ONNX model has none")
-    model = file.parse(data, external)
+    model, storage = file.message(data), Storage(data, external)
+    storage.check(model)
     check_calls(model)
     stored = file.stored_tensors(model.graph)
     types = {
@@ -42,7 +44,7 @@ def read(
             file.declared_element(info)
     inputs = {name: Value(type, name) for name, type in kept_apart(_with_shapes(types, shapes)).items()}
     names = [info.name for info in model.graph.output]
-    library = Library.of(model)
+    library = Library.of(model, storage)
     states = [random.new_state()] if any(randomness.draws(node, library.function) for node in model.graph.node) else []
     values = inputs | {randomness.STATE: states[0].before} if states else inputs
     scope = Scope(library, model.graph, values)
@@ -52,9 +54,11 @@ def read(
 
 
 def resume(deferred: Deferred, inputs: Sequence[Value]) -> list[Value]:
-    model = file.parse(memoryview(deferred.excerpt), ExternalFiles(None))
+    data = memoryview(deferred.excerpt)
+    model = file.message(data)
+    library = Library.of(model, Storage(data, ExternalFiles(None)))
     values = dict(zip((info.name for info in model.graph.input), inputs, strict=False))
-    return Scope(Library.of(model), model.graph, values, positions=deferred.bookmark).outputs(resumed=True)
+    return Scope(library, model.graph, values, positions=deferred.bookmark).outputs(resumed=True)
 
 
 def _with_shapes(types: Mapping[str, TensorType], shapes: Shapes) -> dict[str, TensorType]:

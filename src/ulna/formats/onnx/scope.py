@@ -19,6 +19,7 @@ from ulna.formats.listing import Listing
 from ulna.formats.onnx import file, randomness
 from ulna.formats.onnx.ordering import in_order
 from ulna.formats.onnx.rows import ROWS, UNOFFICIAL, Call
+from ulna.formats.onnx.storage import Storage
 from ulna.formats.sizes import SizeTable
 from ulna.formats.translation import Layer, Translator
 from ulna.graph import Graph, Source, TensorType, Value, constant, require
@@ -35,17 +36,18 @@ _REFUSED_FAMILIES = {
 
 @dataclass(frozen=True)
 class Library:
-    """What gives a node its meaning: the version of each domain, and the model's own functions."""
+    """What gives a node its meaning: the version of each domain, the model's own functions, and its tensors."""
 
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str, str], FunctionProto]
+    storage: Storage
     depth: int = 0
     """How many graphs and function calls lie around the node."""
 
     @classmethod
-    def of(cls, model: ModelProto) -> Library:
+    def of(cls, model: ModelProto, storage: Storage) -> Library:
         functions = {(function.domain, function.name, function.overload): function for function in model.functions}
-        return cls(_versions(model.opset_import), functions)
+        return cls(_versions(model.opset_import), functions, storage)
 
     def nested(self, imports: Iterable[OperatorSetIdProto] = ()) -> Library:
         return replace(self, opsets={**self.opsets, **_versions(imports)}, depth=self.depth + 1)
@@ -138,7 +140,7 @@ class Scope(Translator[str]):
     def stored(self, key: str) -> Value:
         require(key in self.tensors, f"the tensor {key!r} is read before anything has computed it")
         try:
-            return constant(file.array_of(self.tensors[key]), name=str(key))
+            return constant(self.library.storage.array(self.tensors[key]), name=str(key))
         except Error as error:
             raise type(error)(f"{key!r}: {error}") from error
 
@@ -279,7 +281,7 @@ class Scope(Translator[str]):
         except ValueError as error:
             raise ModelError("the ONNX file is damaged: a name in it is not text") from error
         excerpt = ModelProto(graph=graph, opset_import=imports, functions=self.library.functions.values())
-        return excerpt.SerializeToString(), tuple(layer.source.index for layer in layers)
+        return self.library.storage.embedded(excerpt), tuple(layer.source.index for layer in layers)
 
 
 def _bind(graph: GraphProto, arguments: Mapping[str, AttributeProto], absent: set[str]) -> None:

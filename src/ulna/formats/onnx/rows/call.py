@@ -57,7 +57,12 @@ class Call(Parameters):
 
     def check_signature(self) -> None:
         for value in self.inputs:
-            if value and value.dtype.name in NIBBLE_TYPES and self.name not in _READERS_OF_NIBBLES:
+            if (
+                value
+                and value.dtype.kind == "V"
+                and value.dtype.name in NIBBLE_TYPES
+                and self.name not in _READERS_OF_NIBBLES
+            ):
                 raise UnsupportedError(f"the type {value.dtype} is supported only for weights that are dequantized")
         if not (schema := self.schema):
             return

@@ -6,7 +6,7 @@ import numpy as np
 
 from ulna.errors import UnsupportedError
 from ulna.formats import parameters, terms
-from ulna.formats.onnx.file import array_of, dtype_of
+from ulna.formats.onnx.file import dtype_of
 from ulna.formats.onnx.rows.call import Call, row
 from ulna.graph import Value, constant, require
 
@@ -19,14 +19,14 @@ def literal(call: Call) -> Value:
         raise UnsupportedError("strings are not supported")
     value = call.attribute(name)
     if name in ("value", "sparse_value"):
-        return constant(array_of(value))
+        return constant(call.scope.library.storage.array(value))
     return constant(np.array(value, np.float32 if "float" in name else np.int64))
 
 
 @row("ConstantOfShape")
 def constant_of_shape(call: Call) -> Value:
     tensor = call.attribute("value", None)
-    value = np.zeros((), np.float32) if tensor is None else array_of(tensor)
+    value = np.zeros((), np.float32) if tensor is None else call.scope.library.storage.array(tensor)
     require(value.size == 1, "the value must be one number")
     return terms.filled(call.dimensions(0), value, value.dtype)
 
