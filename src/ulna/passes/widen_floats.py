@@ -66,8 +66,12 @@ def widen_floats(graph: Graph) -> Graph:
         if not exact.isdisjoint(next(originals).outputs):
             return None
         operator, narrow = node.operator, [x for x in node.operands if _is_narrow(x.element)]
-        if isinstance(operator, Cast | Convert):  # A cast down and straight up again is meant to round.
-            return unrounded.get(node.operands[0]) if node.output.element == FLOAT32 else None
+        if isinstance(operator, Cast | Convert):
+            if not narrow or node.output.element != FLOAT32:
+                return None
+            (x,) = narrow
+            is_meant_to_round = isinstance(x.operator, Cast) and x not in unrounded
+            return None if is_meant_to_round else wide(x)
         computed = [x in unrounded for x in narrow if x.data is None or x.data.nbytes > LARGEST_COPY]
         if not (isinstance(operator, _COMPUTING) or (isinstance(operator, _MOVING) and computed and all(computed))):
             return None
