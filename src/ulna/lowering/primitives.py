@@ -77,6 +77,11 @@ class Contraction(Primitive):
     """The integer type that the input had, if a backend has widened it."""
 
     @property
+    def is_large_and_dense(self) -> bool:
+        """Whether it is a dense layer with more weights than a level 1 cache holds."""
+        return self.output.shape[2] == 1 and self.window.size == (1, 1) and self.weights.size >= 32 << 10
+
+    @property
     def largest_input(self) -> int:
         """A bound on the magnitude of an integer input less its zero point."""
         lowest, highest = code_range(self.origin or self.input.dtype)

@@ -15,10 +15,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ulna.backends.cpu.ir import Index, Pointer, Value, Variable, smaller
+from ulna.backends.cpu.kernels import dense
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel
 from ulna.backends.cpu.kernels.output_stage import OutputStage
 from ulna.backends.cpu.kernels.render import Position
 from ulna.backends.cpu.recipes.portable import Dot, Recipes
+from ulna.backends.cpu.recipes.x86 import ChainedQuadDot
 from ulna.graph import Dimension
 from ulna.graph.dimensions import ceiling_divide
 from ulna.lowering.primitives import Contraction
@@ -108,9 +110,10 @@ class ConvolutionKernel:
         self.pixels, self.vectors = choose_tile(kernel.recipes, dot, self.height, self.width, self.channels, self.extra)
         self.within_row = isinstance(self.width, int) and self.width % self.pixels == 0
         self.full_panels, self.last_channels = divmod(self.channels, self.vectors * self.lanes)
-        self.panel_size = self.groups * (self.vectors + self.extra) * self.lanes * dot.depth
-        usual = min(4 if self.pixels * self.vectors <= 8 else 2, TURN_BYTES // (self.vectors * vector_bytes))
-        self.unrolled = self.groups_per_run if self.groups_per_run < 8 else max(usual, dot.groups_per_load)
+        self.storage = dense.WeightStorage(primitive, dot, self.lanes)
+        self.panel_size = self.groups * (self.vectors + self.extra) * self.storage.size
+        usual = min(4 if self.pixels * self.vectors <= 8 else 2, max(TURN_BYTES // (self.vectors * vector_bytes), 1))
+        self.unrolled = self.groups_per_run if self.groups_per_run < 8 else usual + -usual % dot.groups_per_load
 
     def _find_runs(self) -> None:
         """Split a window's inputs into contiguous runs of `run` elements, which `outer` loops step through."""
@@ -133,17 +136,14 @@ class ConvolutionKernel:
             tiles = (end - kernel.first_row * width + (self.pixels - 1)) // self.pixels
             following = self.weights + kernel.end_panel * self.panel_size
             self.prefetcher = Prefetcher(following, self.panel_size // self.groups * self.unrolled, tiles)
-        with kernel.loop(kernel.first_row * width, end, self.pixels) as first:
-            tile = list(self._tile(first, end))
-            if self.full_panels:
-                stop = smaller(kernel.end_panel, self.full_panels) if self.last_channels else kernel.end_panel
-                alone = self.full_panels == 1 and not self.last_channels
-                span = (0, 1) if alone else (kernel.first_panel, stop)
-                with kernel.loop(*span, may_be_empty=bool(self.last_channels)) as panel:
-                    self._panel(tile, panel, self.vectors * self.lanes)
-            if self.last_channels:
-                with kernel.when(kernel.end_panel > self.full_panels):
-                    self._panel(tile, self.full_panels, self.last_channels)
+        streams = dense.may_be_one_row(self.primitive)
+        if streams:  # A row that would have a tile to itself gets a narrow one.
+            is_alone = ((end - kernel.first_row) % self.pixels).equals(1)
+            with kernel.when(is_alone):
+                self._panels(list(self._tile(end - 1, end, self.dot.pixels)))
+            end -= is_alone.cast(kernel.index_type)
+        with kernel.loop(kernel.first_row * width, end, self.pixels, may_be_empty=streams) as first:
+            self._panels(list(self._tile(first, end, self.pixels)))
         vectors = math.ceil(self.channels / self.lanes)
         return Extent(
             self.height,
@@ -154,14 +154,26 @@ class ConvolutionKernel:
             weight_bytes=weight_bytes,
         )
 
-    def _tile(self, first: Index, end: Index) -> Iterator[tuple[PixelPosition, Pointer]]:
+    def _panels(self, tile: Sequence[tuple[PixelPosition, Pointer]]) -> None:
+        kernel = self.kernel
+        if self.full_panels:
+            stop = smaller(kernel.end_panel, self.full_panels) if self.last_channels else kernel.end_panel
+            alone = self.full_panels == 1 and not self.last_channels
+            span = (0, 1) if alone else (kernel.first_panel, stop)
+            with kernel.loop(*span, may_be_empty=bool(self.last_channels)) as panel:
+                self._panel(tile, panel, self.vectors * self.lanes)
+        if self.last_channels:
+            with kernel.when(kernel.end_panel > self.full_panels):
+                self._panel(tile, self.full_panels, self.last_channels)
+
+    def _tile(self, first: Index, end: Index, pixels: int) -> Iterator[tuple[PixelPosition, Pointer]]:
         """The position of each pixel, and the start of its window."""
         kernel, view, window = self.kernel, self.primitive.input, self.primitive.window
         strides = [stride * step for stride, step in zip(view.strides[1:3], window.strides, strict=True)]
         corners = View(view.buffer, (1, self.height, self.width, 1), (0, *strides, 0), view.offset)
         width = kernel.size(self.width)
         row = first // width
-        for number in range(self.pixels):
+        for number in range(pixels):
             pixel = first + number
             if number and not self.within_row:
                 pixel = smaller(pixel, end - 1)
@@ -196,16 +208,17 @@ class ConvolutionKernel:
         if self.extra:
             weights = np.concatenate([weights - self.excess[:, None, None], np.ones_like(weights[:1])])
             self.corrections = self.kernel.table(self.excess[channels].astype(np.int32))
-        # With one pixel each weight is used once, and the time goes to reading it.
-        fits_byte = self.dot.weight == np.int16 and -128 <= weights.min() <= weights.max() <= 127
-        stored = np.dtype(np.int8) if self.height * self.width == 1 and fits_byte else self.dot.weight
-        padded = np.zeros((*weights.shape[:2], self.groups_per_run * depth), stored)
+        padded = np.zeros((*weights.shape[:2], self.groups_per_run * depth), self.storage.dtype)
         padded[..., : self.run] = weights
+        self.outliers = None
+        if isinstance(self.dot, ChainedQuadDot):
+            self.outliers = dense.Outliers(self.kernel, padded[:, 0], channels, self.vectors)
         grouped = padded.reshape(len(padded), self.groups, depth)
         ones = [self.channels] * self.lanes * self.extra
         packed = [grouped[[*channels[list(panel)].ravel(), *ones]].swapaxes(0, 1).ravel() for panel in panels]
-        self.weights = self.kernel.table(np.concatenate(packed))
-        return sum(panel.nbytes for panel in packed)
+        stored = self.storage.packed(np.concatenate(packed))
+        self.weights = self.kernel.table(stored)
+        return stored.nbytes
 
     def _panel(self, tile: Sequence[tuple[PixelPosition, Pointer]], panel: Index, channels: int) -> None:
         kernel, lanes, vectors = self.kernel, self.lanes, math.ceil(channels / self.lanes)
@@ -214,15 +227,19 @@ class ConvolutionKernel:
         biases += [kernel.constant(0, np.int32, lanes)] * self.extra
         starts = [self.dot.rearrange([bias] * len(tile)) for bias in biases]
         sums = [[Variable(start) for start in row] for row in zip(*starts, strict=True)]
-        group_size = lanes * self.dot.depth
+        group_size = self.storage.size
         weights = self.weights + panel * self.panel_size
         for offset, group, count in self._depth_loops():
             windows, packed = [start + offset for _, start in tile], weights + group * (len(biases) * group_size)
-            if self.prefetcher:
+            if len(tile) < self.pixels:
+                dense.fetch_ahead(packed, count * len(biases) * group_size)
+            elif self.prefetcher:
                 self.prefetcher.advance()
             for step in range(0, count, self.dot.groups_per_load):
                 inputs = [start + step * self.dot.depth for start in windows]
                 self._multiply(sums, inputs, packed + step * len(biases) * group_size, count - step)
+        if self.outliers:
+            self.outliers.add(sums, [start for _, start in tile], panel)
 
         spare = kernel.recipes.registers - len(tile) * vectors
         for pair in self._pairs(vectors):
@@ -268,10 +285,9 @@ class ConvolutionKernel:
         self, sums: Sequence[Sequence[Variable]], inputs: Sequence[Pointer], packed: Pointer, left: int
     ) -> None:
         """As many of the groups that are left as the dot product takes at once, for the whole tile."""
-        size = self.lanes * self.dot.depth
 
         def weights(group: int, vector: int) -> Value:
-            return (packed + (group * len(sums[0]) + vector) * size).load(size).cast(self.dot.weight)
+            return self.storage.load(packed + (group * len(sums[0]) + vector) * self.storage.size)
 
         self.dot.multiply(sums, inputs, min(left, self.dot.groups_per_load), weights)
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ulna.backends.cpu.ir import Function, Pointer, Value, concatenate
-from ulna.backends.cpu.recipes.portable import Dot, HardwareHalves, Recipes, Requantizer
+from ulna.backends.cpu.ir import Function, Pointer, Value, Variable, concatenate
+from ulna.backends.cpu.recipes.outliers import has_few_outliers
+from ulna.backends.cpu.recipes.portable import Dot, HardwareHalves, Recipes, Requantizer, Weights
 from ulna.graph.types import DType
 from ulna.lowering.primitives import Contraction, Convolution
 from ulna.lowering.quantized import Requantization
@@ -68,6 +70,28 @@ class NarrowQuadDot(QuadDot):
     def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
         pairs = byte_pair_products(inputs, weights)
         return PairDot().accumulate(sums, pairs, sums.function.constant(1, np.int16, pairs.lanes))
+
+
+class ChainedQuadDot(NarrowQuadDot):
+    """The same with one `vpmaddwd` for two groups. It takes only weights that `outliers` has left."""
+
+    groups_per_load = 2
+    spare_registers = 6
+
+    def multiply(
+        self, sums: Sequence[Sequence[Variable]], inputs: Sequence[Pointer], groups: int, weights: Weights
+    ) -> None:
+        held = functools.cache(weights)
+        for row, pointer in zip(sums, inputs, strict=True):
+            spread = [(pointer.to(self.word) + group).load().splat(row[0].lanes) for group in range(groups)]
+            for vector, total in enumerate(row):
+                first, *rest = (
+                    byte_pair_products(x.bitcast(self.input), held(n, vector)) for n, x in enumerate(spread)
+                )
+                pairs = sum(rest, first)
+                total.value = PairDot().accumulate(
+                    total.value, pairs, pairs.function.constant(1, np.int16, pairs.lanes)
+                )
 
 
 def byte_pair_products(unsigned: Value, signed: Value) -> Value:
@@ -202,7 +226,11 @@ class SseRecipes(Recipes):
     def dot_for(self, primitive: Contraction, input: DType) -> Dot:
         dot = super().dot_for(primitive, input)
         if input.itemsize == 1 and isinstance(primitive, Convolution) and not isinstance(dot, QuadDot):
-            largest = max(primitive.weights.max(), -primitive.weights.min())
+            weights = primitive.weights
+            lowest, highest = int(weights.min()), int(weights.max())
+            if primitive.is_large_and_dense and -128 <= lowest <= highest <= 127 and has_few_outliers(weights[:, 0, 0]):
+                return ChainedQuadDot()
+            largest = max(highest, -lowest)
             return NarrowQuadDot() if largest <= NarrowQuadDot.LARGEST_WEIGHT else dot
         return dot
 
