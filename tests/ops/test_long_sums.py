@@ -8,7 +8,7 @@ from support.opencl_devices import require_device
 from ulna.graph import Element, Graph, Node, constant, placeholder
 from ulna.graph.dimensions import symbol
 from ulna.ops.linear import Dense, MatMul
-from ulna.ops.reduction import Reduce, Reduction
+from ulna.ops.reduction import CumulativeSum, Reduce, Reduction
 from ulna.ops.softmax import Softmax
 
 FLOAT, TERM = Element(np.dtype(np.float32)), np.float32(0.1)
@@ -38,6 +38,11 @@ def test_a_softmax_along_an_outer_axis(backend):
     logits = np.full((LONG, 2), np.log(TERM))
     logits[0] = 0
     np.testing.assert_allclose(run(backend, Softmax(axis=0), [logits])[0], 1 / (1 + 0.1 * (LONG - 1)), rtol=2e-5)
+
+
+def test_running_sums(backend):
+    sums = run(backend, CumulativeSum(0), [np.full(LONG, TERM)], is_open=True)
+    np.testing.assert_allclose(sums, 0.1 * np.arange(1, LONG + 1), rtol=5e-5)
 
 
 def test_a_product_of_two_inputs(backend):

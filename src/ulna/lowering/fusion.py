@@ -91,7 +91,7 @@ class _Fuser:
         for source in sorted(sources, key=lambda source: -source.position):
             assert source.task
             producer = source.task.primitive
-            if isinstance(producer, kind) and self._can_move(producer, source, slot):
+            if isinstance(producer, kind) and producer.takes_epilogue and self._can_move(producer, source, slot):
                 fused = _fused(producer, consumer, may_reshape=consumer.output.buffer not in self.keeping_shape)
                 if fused:
                     task = Task(fused, tuple(dict.fromkeys((*source.task.sources, *slot.task.sources))))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from ulna.graph import Dimension, Shape, Source
 from ulna.graph.types import DType, code_range
@@ -19,8 +19,12 @@ Combiner: TypeAlias = Literal["add", "multiply", "minimum", "maximum"]
 
 @dataclass(frozen=True, eq=False)
 class Primitive:
-    """A primitive never reads the elements that it writes, so its positions may run in any order, or twice."""
+    """A primitive never reads the elements that it writes, so its positions may run in any order, or twice.
 
+    The exceptions are in `procedures`.
+    """
+
+    takes_epilogue: ClassVar[bool] = True
     output: View
     expression: Expression
     """The stored element, from the primitive's own "result" and loads of the output's shape."""
@@ -53,6 +57,16 @@ class Reduce(Primitive):
 
     operand: Expression
     extents: Shape
+    combiner: Combiner
+
+
+@dataclass(frozen=True, eq=False)
+class RaggedReduce(Primitive):
+    """A `Reduce` over one more axis whose extent is computed. No view moves along it: `operand` has its coordinate."""
+
+    operand: Expression
+    length: Expression
+    """int32, over the output's shape."""
     combiner: Combiner
 
 

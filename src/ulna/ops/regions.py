@@ -13,7 +13,7 @@ from ulna.graph.dimensions import assume_at_least, assume_equal
 from ulna.graph.types import is_float
 from ulna.records import Array
 
-_MOST_SAMPLES = 2**12
+MOST_SAMPLES = 2**12
 """Along one side of a cell."""
 
 
@@ -44,7 +44,7 @@ class RegionAlign(Operator):
             f"the regions {regions} do not fit their images' indices {images}",
         )
         require(images.rank == 1 and len(self.size) == 2 and min(self.size) > 0, "each region needs rows and columns")
-        require(0 <= self.samples <= _MOST_SAMPLES, f"cannot take {self.samples} samples")
+        require(0 <= self.samples <= MOST_SAMPLES, f"cannot take {self.samples} samples")
         return x.with_shape((images.shape[0], *self.size, x.shape[3]))
 
     def evaluate(self, x: Tensor, regions: Tensor, images: Tensor) -> Array:
@@ -65,7 +65,7 @@ class RegionAlign(Operator):
     def _neighbours(self, start: float, end: float, cells: int, extent: int) -> tuple[Array, Array]:
         """Along one axis, the two pixels around each sample and their weights, as [cells, 2 * samples]."""
         side = (end - start if self.half_pixel else max(end - start, 1)) / cells
-        if not (abs(side) <= _MOST_SAMPLES and math.isfinite(start)):
+        if not (abs(side) <= MOST_SAMPLES and math.isfinite(start)):
             raise InputError(f"a region from {start} to {end} is too large to sample")
         samples = self.samples or max(math.ceil(side), 0)
         positions = start + side * (np.arange(cells)[:, None] + (np.arange(samples) + 0.5) / max(samples, 1))

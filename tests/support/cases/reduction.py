@@ -62,11 +62,11 @@ def accumulations():
         )
         yield Case(f"cumsum_{dtype}", [Layer("CUMSUM", inputs, [Tensor(dtype)], settings)])
     x, y = Tensor("float32", (6, 5)), Tensor("float32")
-    yield Case("segment_sum", [Layer("SEGMENT_SUM", [x, constant([0, 0, 1, 2, 2, 2], "int32")], [y])], falls_back=True)
+    yield Case("segment_sum", [Layer("SEGMENT_SUM", [x, constant([0, 0, 1, 2, 2, 2], "int32")], [y])])
     for kind in ("SUM", "PROD", "MAX", "MIN"):
         layer = Layer(f"UNSORTED_SEGMENT_{kind}", [x, Tensor("int32", (6,)), constant([4], "int32")], [y])
         inputs = [seeded(kind).uniform(-2, 2, x.shape), np.array([3, 0, -1, 3, 1, 0])]
-        yield Case(f"unsorted_segment_{kind.lower()}", [layer], inputs, falls_back=True)
+        yield Case(f"unsorted_segment_{kind.lower()}", [layer], inputs)
 
 
 def cases():

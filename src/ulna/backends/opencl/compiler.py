@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ulna.backends.opencl.devices import Device
-from ulna.backends.opencl.kernels import library
+from ulna.backends.opencl.kernels import library, procedures
 from ulna.backends.opencl.kernels.contraction import emit_convolution, emit_depthwise, emit_matrix_product
 from ulna.backends.opencl.kernels.elementwise import emit_map, emit_reduce, with_fewest_axes
 from ulna.backends.opencl.kernels.kernel import Kernel
@@ -35,6 +35,7 @@ from ulna.lowering.primitives import (
     Task,
     tasks,
 )
+from ulna.lowering.procedures import Scan, Scatter, Sort, Suppress
 from ulna.lowering.views import Role
 
 LARGEST_INDEX = 2**31 - 1
@@ -46,6 +47,10 @@ _EMITTERS: dict[type, Callable[..., None]] = {
     Convolution: emit_convolution,
     Depthwise: emit_depthwise,
     MatrixProduct: emit_matrix_product,
+    Scan: procedures.emit_scan,
+    Scatter: procedures.emit_scatter,
+    Sort: procedures.emit_sort,
+    Suppress: procedures.emit_suppress,
 }
 
 
@@ -59,6 +64,8 @@ def require_supported(routine: Routine, device: Device) -> None:
         for buffer in (view.buffer for view in (primitive.output, *primitive.reads())):
             least_bytes = bounds(buffer.size)[0] * buffer.dtype.itemsize
             decline_unless(least_bytes <= _largest_block(device), "a tensor is larger than a buffer of the device")
+        if isinstance(primitive, Sort | Suppress):
+            procedures.require_few_rounds(primitive)
         if isinstance(primitive, Contraction):
             padded = (
                 sum(pair) + n for pair, n in zip(primitive.window.padding, primitive.input.shape[1:3], strict=True)

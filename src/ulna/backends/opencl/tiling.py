@@ -12,6 +12,7 @@ from ulna.graph import Shape
 from ulna.lowering.expression import walk
 from ulna.lowering.matrix_product import MatrixProduct
 from ulna.lowering.primitives import Contraction, Depthwise, Map, Primitive, Reduce
+from ulna.lowering.procedures import Procedure
 
 LANES, ROWS, GROUPS = (1, 2, 4, 8, 16), (1, 2, 4, 8), (8, 16, 32, 64, 128, 256)
 TEAMS = (1, 8, 32, 64)
@@ -47,6 +48,8 @@ def describe(primitive: Primitive) -> str:
             return f"{words} from {view.dtype} {text(view.shape)}, window {text(window.size)}, {steps}"
         case MatrixProduct():
             return f"{words} over {primitive.left.shape[-1]}"
+        case Procedure():
+            return words
         case Reduce():
             words += f" over {text(primitive.extents)}"
     steps = " ".join(str(view.strides[primitive.output.rank - 1] if view.rank else 0) for view in primitive.reads())
@@ -56,6 +59,8 @@ def describe(primitive: Primitive) -> str:
 def choices(primitive: Primitive, device: Device) -> list[Tiling]:
     """Every valid tiling."""
     groups = [group for group in GROUPS if group <= device.largest_group] or [1]
+    if isinstance(primitive, Procedure):  # There is nothing to choose.
+        return [Tiling(1, 1, min(TEAMS[-1], groups[-1]))]
     combinations = itertools.product(_lanes(primitive), _rows(primitive, device), groups)
     if isinstance(primitive, Reduce):
         return list(

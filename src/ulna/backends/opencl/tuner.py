@@ -34,7 +34,8 @@ class Tuner:
             if known in valid:
                 return known
         best = guess(primitive, self.device)
-        if self.level == "off" or (isinstance(primitive, Map) and primitive.output.buffer.size < SMALLEST_TUNED_MAP):
+        is_small = isinstance(primitive, Map) and primitive.output.buffer.size < SMALLEST_TUNED_MAP
+        if self.level == "off" or is_small or len(valid) == 1:
             return best
         best = self._fastest(primitive, sorted(candidates(valid, best, self.level), key=lambda other: other != best))
         self.measured[key] = TunedTiling(*best, self.level)

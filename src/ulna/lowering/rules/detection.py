@@ -1,48 +1,31 @@
-"""Suppression as rounds of an arg-max over the scores that still stand. A dropped score is -inf."""
+"""Suppression, and the last stage of an SSD detector around it. A place that holds no box has a score of -inf."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
 
 import numpy as np
 
 from ulna.graph import Dimension, Node, Shape, Value
-from ulna.graph.dimensions import bounds
-from ulna.lowering import primitives, quantized
-from ulna.lowering.context import Context, decline_unless, lowers
-from ulna.lowering.expression import Expression, coordinate, literal, load, maximum, minimum, result, select
+from ulna.graph.dimensions import minimum
+from ulna.lowering import quantized
+from ulna.lowering.context import Context, lowers
+from ulna.lowering.expression import Expression, coordinate, literal, load, result, select
 from ulna.lowering.functions import exp, multiply_add
+from ulna.lowering.procedures import WIDEST_VECTOR, Suppress, working_memory
+from ulna.lowering.rules.ordering import largest_first, sort_keys
 from ulna.lowering.views import View
 from ulna.ops.detection import DetectionPostProcess, NonMaxSuppression
 
-MOST_ROUNDS = 1024
-"""Rounds go on after the last box is taken, so beyond this an early exit is worth more than native code."""
 
-Dropping: TypeAlias = Callable[[Expression, Expression], Expression]
-"""From the standing scores and the index of the winner, to what is left of those scores."""
-
-
-def _take_best(
-    context: Context, shape: Shape, scores: Expression, limit: Dimension, drop: Dropping = lambda scores, _: scores
-) -> tuple[View, View]:
-    """The indices and scores of the `limit` best along the last axis. Where none is left, they are 0 and -inf."""
-    decline_unless(bounds(limit)[1] <= MOST_ROUNDS, f"only up to {MOST_ROUNDS} selections have a kernel")
-    *rows, count = shape
-    axis = len(rows)
-    indices, taken = (View.allocate(np.dtype(dtype), (*rows, limit)) for dtype in (np.int32, np.float32))
-    left = context.map(shape, scores)
-    with context.repeat(limit) as turn:
-        standing = context.map(shape, load(left))  # A primitive may not read what it writes.
-        best, winner = taken.index(axis, turn), indices.index(axis, turn)
-        context.emit(primitives.Reduce(best, result(np.float32), load(standing), (count,), "maximum"))
-        places = select(load(standing).equals(load(best.expand(axis, count))), coordinate(axis), 2**31 - 1)
-        index = select(load(best) > -math.inf, result(np.int32), 0)
-        context.emit(primitives.Reduce(winner, index, places, (count,), "minimum"))
-        chosen = load(winner.expand(axis, count))
-        context.write(left, select(coordinate(axis).equals(chosen), -math.inf, drop(load(standing), chosen)))
-    return indices, taken
+def _take_best(context: Context, scores: View, limit: Dimension) -> tuple[View, View]:
+    """The indices and scores of the `limit` best along the last axis, which may be shorter than that."""
+    count = minimum(limit, scores.shape[-1])
+    indices = largest_first(context, sort_keys(load(scores)), scores.shape, count)
+    taken = context.map(indices.shape, _pick(scores, load(indices), indices.shape))
+    padding = (*((0, 0) for _ in scores.shape[1:]), (0, limit - count))
+    return context.pad(indices, padding, literal(0, np.int32)), context.pad(taken, padding, literal(-math.inf, "f"))
 
 
 def _pick(view: View, index: Expression, shape: Shape) -> Expression:
@@ -54,34 +37,39 @@ def _pick(view: View, index: Expression, shape: Shape) -> Expression:
 
 
 def _suppress(
-    context: Context, operator: NonMaxSuppression, sides: Sequence[View], shape: Shape, scores: Expression
-) -> tuple[View, View]:
-    """`sides` are the boxes' top, left, bottom and right, each [images, boxes]; shape is [images, classes, boxes]."""
+    context: Context, operator: NonMaxSuppression, boxes: View, table: View, scores: Value
+) -> tuple[View, View, View]:
+    """Indices, scores and counts, from boxes [images, boxes, 4] and stored scores [images, classes, boxes]."""
+    rows, length, limit = table.shape[:2], table.shape[2], operator.limit
+    if table.strides[2] not in (0, 1):  # The kernel reads each row a vector at a time.
+        table = context.map(table.shape, load(table))
+    output = View.allocate(np.dtype(np.int32), (*rows, 1 + 2 * limit))
+    suppress = Suppress(
+        output,
+        result(output.dtype),
+        boxes,
+        _real(load(table), scores, table.shape),
+        limit,
+        literal(operator.overlap_threshold, np.float32),
+        literal(operator.score_threshold, np.float32),
+        operator.sigma,
+        queue=working_memory(np.int64, rows, length),
+        taken=working_memory(np.float32, rows, 4, minimum(limit, length) + WIDEST_VECTOR),
+        met=working_memory(np.int32, rows, length if operator.sigma else 0),
+    )
+    counts = context.emit(suppress).index(2, 0)
+    is_used = coordinate(2) < load(counts.expand(2, limit))
+    indices, bits = (load(output.slice(2, first, limit)) for first in (1, 1 + limit))
+    taken = select(is_used, bits.bitcast(np.float32), -math.inf)
+    return context.map((*rows, limit), select(is_used, indices, 0)), context.map((*rows, limit), taken), counts
 
-    def qualified(scores: Expression) -> Expression:
-        return select(scores > operator.score_threshold, scores, -math.inf)
 
-    def drop(standing: Expression, winner: Expression) -> Expression:
-        own = [load(side.expand(1, shape[1])) for side in sides]
-        other = [_pick(side, winner, shape) for side in sides]
-        overlap = _intersection_over_union(own, other)
-        if operator.sigma:
-            standing = qualified(standing * exp(overlap * (-0.5 / operator.sigma) * overlap))
-        return select(overlap > operator.overlap_threshold, -math.inf, standing)
-
-    return _take_best(context, shape, qualified(scores), operator.limit, drop)
-
-
-def _intersection_over_union(own: Sequence[Expression], other: Sequence[Expression]) -> Expression:
-    height, width = (maximum(minimum(own[i + 2], other[i + 2]) - maximum(own[i], other[i]), 0) for i in (0, 1))
-    area, other_area = ((bottom - top) * (right - left) for top, left, bottom, right in (own, other))
-    shared = height * width
-    return select(shared > 0, shared / (area + other_area - shared), 0)
-
-
-def _sides(context: Context, shape: Shape, corners: Sequence[Expression]) -> list[View]:
-    """From two opposite corners. Each side is dense, so that the rounds load whole vectors."""
-    return [context.map(shape, pick(corners[i], corners[i + 2])) for pick in (minimum, maximum) for i in (0, 1)]
+def _boxes(context: Context, shape: Shape, corners: Sequence[Expression]) -> View:
+    """[*shape, 4], with each corner dense so that it is computed a vector at a time."""
+    planes = View.allocate(np.dtype(np.float32), (4, *shape))
+    for number, corner in enumerate(corners):
+        context.write(planes.index(0, number), corner)
+    return planes.transpose((1, 2, 0))
 
 
 def _components(context: Context, value: Value, shape: Shape) -> list[Expression]:
@@ -90,21 +78,22 @@ def _components(context: Context, value: Value, shape: Shape) -> list[Expression
     return [quantized.decode(part, value.element, shape).cast(np.float32) for part in parts]
 
 
-def _count(context: Context, taken: View, dtype: type[np.number]) -> View:
-    used = select(load(taken) > -math.inf, literal(1, dtype), 0)
+def _count(context: Context, taken: View) -> View:
+    used = select(load(taken) > -math.inf, literal(1, np.float32), 0)
     return context.reduce(taken.shape[:-1], taken.shape[-1:], used, "add")
 
 
 @lowers(NonMaxSuppression)
 def lower_non_max_suppression(context: Context, node: Node, operator: NonMaxSuppression) -> list[View]:
     boxes, scores = node.operands
-    corners = _components(context, boxes, boxes.shape[:2])
+    view = context.view(boxes)
     if operator.centered:
-        corners = [corners[i] + corners[i + 2] * half for half in (-0.5, 0.5) for i in (0, 1)]
-    sides, real = _sides(context, boxes.shape[:2], corners), context.real(scores, scores.shape).cast(np.float32)
-    indices, taken = _suppress(context, operator, sides, scores.shape, real)
-    padded = context.map(taken.shape, select(load(taken) > -math.inf, load(taken), 0))
-    return [indices, padded, _count(context, taken, np.int32)]
+        parts = _components(context, boxes, boxes.shape[:2])
+        view = _boxes(context, view.shape[:2], [parts[i] + parts[i + 2] * half for half in (-0.5, 0.5) for i in (0, 1)])
+    elif boxes.dtype != np.float32:
+        view = context.map(boxes.shape, context.real(boxes, boxes.shape).cast(np.float32))
+    indices, taken, counts = _suppress(context, operator, view, context.view(scores), scores)
+    return [indices, context.map(taken.shape, select(load(taken) > -math.inf, load(taken), 0)), counts]
 
 
 @lowers(DetectionPostProcess)
@@ -118,16 +107,15 @@ def lower_detection_post_process(context: Context, node: Node, operator: Detecti
     centers = [context.map(shape, multiply_add(offsets[i], prior[i + 2], prior[i])) for i in (0, 1)]
     halves = [context.map(shape, exp(offsets[i]) * prior[i] * 0.5) for i in (2, 3)]
     corners = [load(centers[i]) + load(halves[i]) * sign for sign in (-1, 1) for i in (0, 1)]
-    sides = _sides(context, shape, corners)
+    boxes = _boxes(context, shape, corners)
     table = context.view(scores).slice(2, scores.shape[2] - classes, classes)
     choose = _within_classes if operator.limit_per_class else _across_classes
-    winners, labels, taken, counts = choose(context, operator, sides, table, scores)
+    winners, labels, taken, counts = choose(context, operator, boxes, table, scores)
 
     outputs = [View.allocate(value.dtype, value.shape) for value in node.outputs[:3]]
     used = load(taken) > -math.inf
     columns = [outputs[0].index(2, i) for i in range(4)] + outputs[1:]
-    center, half = ([_pick(part, load(winners), taken.shape) for part in parts] for parts in (centers, halves))
-    values = [center[i] + half[i] * sign for sign in (-1, 1) for i in (0, 1)]
+    values = [_pick(boxes.index(2, corner), load(winners), taken.shape) for corner in range(4)]
     for column, value in zip(columns, [*values, load(labels).cast(np.float32), load(taken)], strict=True):
         filled = column.slice(1, 0, taken.shape[1] * taken.shape[2])
         context.write(context.reshape(filled, taken.shape), select(used, value, 0))
@@ -140,34 +128,32 @@ def _real(stored: Expression, scores: Value, shape: Shape) -> Expression:
 
 
 def _across_classes(
-    context: Context, operator: DetectionPostProcess, sides: Sequence[View], table: View, scores: Value
+    context: Context, operator: DetectionPostProcess, boxes: View, table: View, scores: Value
 ) -> tuple[View, View, View, View]:
     """Anchors, classes and scores, each [images, detections, rows of a detection], and the counts."""
     images, anchors, classes = table.shape
     # Codes have the order of their values, and a vector holds four times as many.
     keys = load(table) if scores.element.quantization else _real(load(table), scores, table.shape)
     best = context.reduce((images, anchors), (classes,), keys, "maximum").expand(1)
-    winners, taken = _suppress(context, operator.suppression, sides, best.shape, _real(load(best), scores, best.shape))
+    winners, taken, _ = _suppress(context, operator.suppression, boxes, best, scores)
     winners, taken = winners.index(1, 0), taken.index(1, 0)
 
     shape = (images, operator.limit, classes)
     rows = table.slice(1, 0, 1).broadcast(shape)
     row = _real(load(rows, (load(winners.expand(2, classes)), anchors, table.strides[1])), scores, shape)
     candidates = select(load(taken.expand(2, classes)) > -math.inf, row, -math.inf)
-    labels, ranked = _take_best(context, shape, candidates, operator.classes_per_box)
-    return winners.expand(2, operator.classes_per_box), labels, ranked, _count(context, taken, np.float32)
+    labels, ranked = _take_best(context, context.map(shape, candidates), operator.classes_per_box)
+    return winners.expand(2, operator.classes_per_box), labels, ranked, _count(context, taken)
 
 
 def _within_classes(
-    context: Context, operator: DetectionPostProcess, sides: Sequence[View], table: View, scores: Value
+    context: Context, operator: DetectionPostProcess, boxes: View, table: View, scores: Value
 ) -> tuple[View, View, View, View]:
     table = table.transpose((0, 2, 1))
-    indices, taken = _suppress(
-        context, operator.suppression, sides, table.shape, _real(load(table), scores, table.shape)
-    )
+    indices, taken, _ = _suppress(context, operator.suppression, boxes, table, scores)
     images, classes, per_class = taken.shape
     merged = (images, classes * per_class)
-    places, ranked = _take_best(context, merged, load(context.reshape(taken, merged)), operator.limit)
+    places, ranked = _take_best(context, context.reshape(taken, merged), operator.limit)
     winners = context.map(places.shape, _pick(context.reshape(indices, merged), load(places), places.shape))
     labels = context.map(places.shape, load(places) / int(per_class))
-    return winners.expand(2), labels.expand(2), ranked.expand(2), _count(context, ranked, np.float32)
+    return winners.expand(2), labels.expand(2), ranked.expand(2), _count(context, ranked)

@@ -1,4 +1,4 @@
-"""Operators that follow indices. Each is a load at computed coordinates, after the indices are checked."""
+"""Operators that follow indices. Each loads or stores at computed coordinates, after the indices are checked."""
 
 from __future__ import annotations
 
@@ -7,13 +7,25 @@ import math
 import numpy as np
 
 from ulna.errors import InputError
-from ulna.graph import Dimension, Node, Shape, Symbolic, Value
+from ulna.graph import Dimension, Element, Node, Shape, Symbolic
 from ulna.graph.dimensions import assume_at_least, product
 from ulna.graph.types import is_float
-from ulna.lowering import quantized
+from ulna.lowering import procedures, quantized
 from ulna.lowering.context import Context, decline_unless, lowers
-from ulna.lowering.expression import Expression, call, check, coordinate, literal, load, maximum, minimum, select, size
-from ulna.lowering.primitives import Combiner
+from ulna.lowering.expression import (
+    Expression,
+    call,
+    check,
+    coordinate,
+    literal,
+    load,
+    maximum,
+    minimum,
+    result,
+    select,
+    size,
+)
+from ulna.lowering.rules.reduction import around_axis, encoded
 from ulna.lowering.views import View
 from ulna.ops.indexing import (
     Gather,
@@ -29,9 +41,15 @@ from ulna.ops.indexing import (
     ScatterND,
     UpdateSlice,
 )
+from ulna.ops.reduction import Reduction, SegmentReduce, identity
 from ulna.records import Array
 
-_MOST_SCATTER_COMPARISONS = 1 << 22
+_SEGMENT_MERGES = {
+    Reduction.SUM: Merge.ADD,
+    Reduction.PRODUCT: Merge.MULTIPLY,
+    Reduction.MAXIMUM: Merge.MAXIMUM,
+    Reduction.MINIMUM: Merge.MINIMUM,
+}
 
 
 def _signed(view: View) -> Expression:
@@ -113,59 +131,78 @@ def lower_scatter_nd(context: Context, node: Node, operator: ScatterND) -> View:
 
 @lowers(ScatterElements)
 def lower_scatter_elements(context: Context, node: Node, operator: ScatterElements) -> View:
+<<<<<<< HEAD
     x, indices, _ = node.operands
     position = load(checked_positions(context, operator, context.view(indices), x.shape[operator.axis]))
+=======
+    (x, indices, updates), axis = node.operands, operator.axis
+    positions = _positions(context, operator, context.view(indices), x.shape[axis])
+    if indices.shape[:axis] + indices.shape[axis + 1 :] == x.shape[:axis] + x.shape[axis + 1 :]:
+        old, places, new = (around_axis(context, v, axis) for v in (context.view(x), positions, context.view(updates)))
+        return context.reshape(scattered(context, old, places, new, operator.merge, x.element), x.shape)
+>>>>>>> ceb080a (Give sorting, suppression, scatters, running sums and RoiAlign kernels of their own)
     row = literal(0, np.int32)
-    for axis, extent in enumerate(x.shape):
-        row = row * size(extent) + (position if axis == operator.axis else coordinate(axis))
+    for other, extent in enumerate(x.shape):
+        row = row * size(extent) + (load(positions) if other == axis else coordinate(other))
     return _scatter_rows(context, node, operator, context.map(indices.shape, row), x.rank)
 
 
 def _scatter_rows(context: Context, node: Node, operator: Scatter, targets: View, depth: int) -> View:
-    """Scatter into the rows that the first `depth` axes number.
-
-    A primitive chooses what it reads but not where it writes, so each row searches all the targets for itself.
-    """
+    """Scatter into the rows that the first `depth` axes number."""
     x, _, updates = node.operands
     rows, width, count = product(x.shape[:depth]), product(x.shape[depth:]), product(targets.shape)
-    shape = (rows, width)
-    if count == 0:
-        return context.view(x)
-    decline_unless(rows != 0, "there is no kernel that scatters into an empty tensor")
-    old = load(context.reshape(context.view(x), shape))
-    new = context.reshape(context.view(updates), (count, width))
+    old = context.reshape(context.view(x), (1, rows, width))
+    new = context.reshape(context.view(updates), (1, count, width))
+    if count != 0 and (winners := _constant_winners(node, operator, depth)) is not None:
+        last = load(View.of_array(winners).expand(1, width).broadcast(old.shape))
+        merged = select(last < 0, load(old), load(_pinned(new, 1, old.shape), (last, count, new.strides[1])))
+        return context.reshape(context.map(old.shape, merged), x.shape)
+    positions = context.reshape(targets, (1, count)).expand(2, width)
+    return context.reshape(scattered(context, old, positions, new, operator.merge, x.element), x.shape)
 
-    def updated(winners: View) -> View:
-        """From the last update of each row, or -1."""
-        last = load(winners.expand(1, width))
-        merged = select(last < 0, old, load(_pinned(new, 0, shape), (last, count, new.strides[0])))
-        return context.reshape(context.map(shape, merged), x.shape)
 
-    if (winners := _constant_winners(node, operator, depth)) is not None:
-        return updated(View.of_array(winners))
-    comparisons = rows * count * (1 if operator.merge is Merge.UPDATE else width)
-    decline_unless(
-        isinstance(comparisons, int) and comparisons <= _MOST_SCATTER_COMPARISONS,
-        "there is a kernel only for scatters that are small, or replace at constant indices",
-    )
-    targets = context.reshape(targets, (count,))
-    if operator.merge is Merge.UPDATE:
-        hit = load(targets.broadcast((rows, count))).equals(coordinate(0))
-        return updated(context.reduce((rows,), (count,), select(hit, coordinate(1), -1), "maximum"))
-    searched = (*shape, count)
-    hit = load(targets.broadcast(searched)).equals(coordinate(0))
-    operand = _summable(load(new.transpose((1, 0)).broadcast(searched)), x, searched)
-    combiner, neutral = _combination(operator.merge, operand)
-    total = load(context.reduce(shape, (count,), select(hit, operand, neutral), combiner))
-    merged = call(operator.merge.name.lower(), _summable(old, x, shape), total)
-    if is_float(merged.dtype) and combiner in ("minimum", "maximum"):
-        own = _summable(old, x, shape)
-        merged = select(own.equals(own), merged, own)
-    return context.reshape(context.map(shape, quantized.encode(merged, x.element, shape)), x.shape)
+def scattered(context: Context, old: View, positions: View, updates: View, merge: Merge, element: Element) -> View:
+    """A changed copy of `old`. The views are as `procedures.Scatter` has them."""
+    if merge is Merge.UPDATE:
+        return _merged(context, context.map(old.shape, load(old)), positions, load(updates), merge)
+    reals = context.map(old.shape, _summable(old, element))
+    return encoded(context, _merged(context, reals, positions, _summable(updates, element), merge), element)
+
+
+def _merged(context: Context, output: View, positions: View, update: Expression, merge: Merge) -> View:
+    standing = result(output.dtype)
+    merged = update if merge is Merge.UPDATE else call(merge.name.lower(), standing, update)
+    if is_float(output.dtype) and merge in (Merge.MAXIMUM, Merge.MINIMUM):
+        merged = select(standing.equals(standing), merged, standing)
+    if 0 in positions.shape:
+        return output
+    decline_unless(output.shape[1] != 0, "there is no kernel that scatters into an empty tensor")
+    return context.emit(procedures.Scatter(output, merged, positions))
+
+
+def _summable(view: View, element: Element) -> Expression:
+    real = quantized.decode(load(view), element, view.shape)
+    return real.cast(np.int32) if real.dtype.itemsize < 4 else real
+
+
+@lowers(SegmentReduce)
+def lower_segment_reduce(context: Context, node: Node, operator: SegmentReduce) -> View:
+    """A scatter, with one more segment for the slices that are left out."""
+    (x, ids), segments = node.operands, operator.count
+    count, width = product(ids.shape), product(x.shape[ids.rank :])
+    index = _signed(context.view(ids))
+    limit = size(segments, index.dtype)
+    index = check(index < limit, select(index < 0, limit, index), f"a segment id is not below {segments}")
+    positions = context.reshape(context.map(ids.shape, index.cast(np.int32)), (1, count)).expand(2, width)
+    terms = quantized.decode(load(context.reshape(context.view(x), positions.shape)), x.element, positions.shape)
+    start = np.nan_to_num(np.array(identity(operator.kind, terms.dtype), terms.dtype))
+    totals = context.map((1, segments + 1, width), literal(start, terms.dtype))
+    totals = _merged(context, totals, positions, terms, _SEGMENT_MERGES[operator.kind]).slice(1, 0, segments)
+    return encoded(context, context.reshape(totals, node.output.shape), x.element)
 
 
 def _constant_winners(node: Node, operator: Scatter, depth: int) -> Array | None:
-    """For each row the last update that names it, or -1, if the search can be done now."""
+    """For each row the last update that names it, or -1, if that is known now. The scatter is then a gather."""
     x, indices, updates = node.operands
     if operator.merge is not Merge.UPDATE or indices.data is None or not (x.type.is_static and updates.type.is_static):
         return None
@@ -175,22 +212,6 @@ def _constant_winners(node: Node, operator: Scatter, depth: int) -> Array | None
         return node.evaluate([np.full(x.type.static_shape[:depth], -1, np.int32), indices.data, numbers])[0].ravel()
     except InputError:  # The kernel's own check reports it, if the layer ever runs.
         return None
-
-
-def _summable(stored: Expression, x: Value, shape: Shape) -> Expression:
-    real = quantized.decode(stored, x.element, shape)
-    return real.cast(np.int32) if real.dtype.itemsize < 4 else real
-
-
-def _combination(merge: Merge, operand: Expression) -> tuple[Combiner, float]:
-    """How the updates of one element combine with each other, and the value that changes nothing."""
-    low, high = (-math.inf, math.inf) if is_float(operand.dtype) else operand.range
-    combinations: dict[Merge, tuple[Combiner, float]] = {
-        Merge.MULTIPLY: ("multiply", 1),
-        Merge.MAXIMUM: ("maximum", low),
-        Merge.MINIMUM: ("minimum", high),
-    }
-    return combinations.get(merge, ("add", 0))
 
 
 @lowers(UpdateSlice)

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ulna.graph import Node, Shape
+from ulna.graph import Element, Node, Shape
 from ulna.graph.dimensions import product
 from ulna.lowering import quantized
 from ulna.lowering.context import Context, decline_unless, lowers
-from ulna.lowering.expression import Expression, literal, load, select, size
+from ulna.lowering.expression import Expression, load, result, select, size
 from ulna.lowering.primitives import Combiner, with_views
+from ulna.lowering.procedures import Scan
 from ulna.lowering.views import View
 from ulna.ops.reduction import EXTREMES, CumulativeSum, Reduce, Reduction, mean_fixed_point
 from ulna.ops.rounding import Rounding
@@ -48,6 +49,18 @@ def reduce_axes(
 def spread(totals: View, shape: Shape) -> Expression:
     """What `reduce_axes` gave, at each position of the original shape."""
     return load(totals.broadcast(shape))
+
+
+def around_axis(context: Context, view: View, axis: int) -> View:
+    """As three axes: those before one, that one, and those after it."""
+    return context.reshape(view, (product(view.shape[:axis]), view.shape[axis], product(view.shape[axis + 1 :])))
+
+
+def encoded(context: Context, reals: View, element: Element) -> View:
+    """Numbers as that element stores them, with no copy if they already are."""
+    if Element(reals.dtype) == element:
+        return reals
+    return context.map(reals.shape, quantized.encode(load(reals), element, reals.shape))
 
 
 def _scan(context: Context, first: Expression, terms: View, step: Callable[..., Expression]) -> View:
@@ -114,17 +127,13 @@ def _product(context: Context, node: Node, operator: Reduce, kept: Shape, count:
 @lowers(CumulativeSum)
 def lower_cumulative_sum(context: Context, node: Node, operator: CumulativeSum) -> View:
     (x,) = node.operands
-    count, output = x.shape[operator.axis], View.allocate(x.dtype, x.shape)
+    terms = around_axis(context, context.view(x), operator.axis)
+    length = terms.shape[1]
 
     def in_order(view: View) -> View:
-        view = view.transpose([operator.axis, *(axis for axis in range(x.rank) if axis != operator.axis)])
-        return view.slice(0, count - 1, count, -1) if operator.reverse else view
+        return view.slice(1, length - 1, length, -1) if operator.reverse else view
 
-    def step(total: Expression, term: Expression) -> Expression:
-        return total + quantized.decode(term, x.element, terms.shape[1:])
-
-    terms = in_order(context.view(x))
-    sums = _scan(context, literal(0, context.real(x, x.shape).dtype), terms, step)
-    wanted = load(sums.slice(0, int(not operator.exclusive), count))
-    context.write(in_order(output), quantized.encode(wanted, x.element, terms.shape))
-    return output
+    operand = quantized.decode(load(in_order(terms)), x.element, terms.shape)
+    sums = View.allocate(operand.dtype, terms.shape)
+    context.emit(Scan(in_order(sums), result(sums.dtype), operand, operator.exclusive))
+    return encoded(context, context.reshape(sums, x.shape), x.element)

@@ -10,10 +10,11 @@ from ulna.graph.dimensions import substitute, symbol
 from ulna.lowering.expression import load, result
 from ulna.lowering.matrix_product import MatrixProduct
 from ulna.lowering.primitives import Convolution, Depthwise, Map, Reduce
+from ulna.lowering.procedures import Scan, Sort, working_memory
 from ulna.lowering.views import View
 from ulna.ops.windows import Window
 
-FLOAT, N = np.dtype(np.float32), symbol("n")
+FLOAT, INT, N = np.dtype(np.float32), np.dtype(np.int32), symbol("n")
 random = np.random.default_rng(0)
 
 
@@ -33,6 +34,10 @@ KINDS = {
     "reduce_beside": lambda n: Reduce(floats(n), result(FLOAT), load(floats(300, n).transpose((1, 0))), (300,), "add"),
     "reduce_across": lambda n: Reduce(floats(5), result(FLOAT), load(floats(5, n)), (n,), "add"),
     "matrix_product": lambda n: MatrixProduct(floats(2, 13, n), result(FLOAT), floats(2, 13, 7), floats(2, 7, n)),
+    "scan": lambda n: Scan(floats(5, 4, n), result(FLOAT), load(floats(5, 4, n)), exclusive=False),
+    "sort": lambda n: Sort(
+        View.allocate(INT, (70, 1)), result(INT), load(floats(70, n)).cast(INT), n, working_memory("i8", (70,), 1)
+    ),
     "convolution": lambda n: contraction(Convolution, n, 3, 70, 2),
     "winograd": lambda n: contraction(Convolution, n, 16, 70, 3),
     "depthwise": lambda n: contraction(Depthwise, n, 35, 35, 3),

@@ -8,13 +8,16 @@ from ulna.backends.cpu.kernels import winograd
 from ulna.backends.cpu.kernels.block_product import emit_block_product, emit_round_runs
 from ulna.backends.cpu.kernels.convolution import ConvolutionKernel
 from ulna.backends.cpu.kernels.depthwise import DepthwiseKernel
-from ulna.backends.cpu.kernels.elementwise import emit_map, emit_reduce
+from ulna.backends.cpu.kernels.elementwise import emit_map, emit_ragged_reduce, emit_reduce
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel
 from ulna.backends.cpu.kernels.matrix_product import emit_matrix_product
+from ulna.backends.cpu.kernels.procedures import emit_find, emit_scan, emit_scatter
+from ulna.backends.cpu.kernels.selection import emit_sort, emit_suppress
 from ulna.backends.cpu.recipes.portable import Recipes
 from ulna.lowering.block_product import BlockProduct, RoundRuns
 from ulna.lowering.matrix_product import MatrixProduct
-from ulna.lowering.primitives import Convolution, Depthwise, Map, Primitive, Reduce
+from ulna.lowering.primitives import Convolution, Depthwise, Map, Primitive, RaggedReduce, Reduce
+from ulna.lowering.procedures import Find, Scan, Scatter, Sort, Suppress
 
 
 def emit_kernel(primitive: Primitive, recipes: Recipes, *, by_rows: bool) -> tuple[Kernel, Extent]:
@@ -42,6 +45,18 @@ def _emit(kernel: Kernel, primitive: Primitive, recipes: Recipes, by_rows: bool)
             return emit_map(kernel, primitive, by_rows=by_rows)
         case Reduce():
             return emit_reduce(kernel, primitive, by_rows=by_rows)
+        case RaggedReduce():
+            return emit_ragged_reduce(kernel, primitive, by_rows=by_rows)
+        case Scan():
+            return emit_scan(kernel, primitive)
+        case Scatter():
+            return emit_scatter(kernel, primitive)
+        case Find():
+            return emit_find(kernel, primitive)
+        case Sort():
+            return emit_sort(kernel, primitive)
+        case Suppress():
+            return emit_suppress(kernel, primitive)
         case MatrixProduct():
             return emit_matrix_product(kernel, primitive, by_rows=by_rows)
         case BlockProduct():

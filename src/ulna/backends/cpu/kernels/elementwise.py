@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,7 +18,7 @@ from ulna.graph import Dimension, Shape
 from ulna.graph.dimensions import bounds, ceiling_divide, product
 from ulna.graph.types import DType, code_range
 from ulna.lowering.expression import Expression, walk
-from ulna.lowering.primitives import Combiner, Map, Reduce
+from ulna.lowering.primitives import Combiner, Map, RaggedReduce, Reduce
 from ulna.lowering.views import View
 
 UNROLLED_TERMS = 9
@@ -41,7 +42,8 @@ Terms: TypeAlias = Callable[[dict[int, Index], Sequence[Axis], Span | None], Ite
 def emit_map(kernel: Kernel, primitive: Map, *, by_rows: bool) -> Extent:
     """With `by_rows`, the kernel's rows are the indices of axis 1."""
     output, expression = primitive.output, primitive.expression
-    nest = _Nest(kernel, _axes(output.shape, 0, [output], [expression], by_rows), [expression])
+    axes = _axes(output.shape, 0, [output], [expression], by_rows)
+    nest = _Nest(kernel, axes, _lanes(kernel, axes[-1].extent, [expression]))
     for outer in nest.outer_loops():
         invariants = Renderer(Position(kernel, outer))
         for node in _independent_of(nest.inner.number, expression):
@@ -57,7 +59,7 @@ def emit_reduce(kernel: Kernel, primitive: Reduce, *, by_rows: bool) -> Extent:
     kept = _axes(output.shape, 0, [output], expressions, by_rows)
     reduced = _axes(primitive.extents, output.rank, [], [operand], False)
     across = _vectorizes_across(operand, kept[-1], reduced[-1])
-    nest = _Nest(kernel, kept, expressions, vectorized=not across)
+    nest = _Nest(kernel, kept, 1 if across else _lanes(kernel, kept[-1].extent, expressions))
     for outer in nest.outer_loops():
         for position in nest.inner_loop(outer):
             total = (_total_across if across else _total_beside)(position, primitive, reduced)
@@ -66,15 +68,29 @@ def emit_reduce(kernel: Kernel, primitive: Reduce, *, by_rows: bool) -> Extent:
     return nest.extent(product(output.shape) * cost, f"reduce by {primitive.combiner}")
 
 
+def emit_ragged_reduce(kernel: Kernel, primitive: RaggedReduce, *, by_rows: bool) -> Extent:
+    """Much of each term is usually arithmetic on coordinates, so as many lanes as there are registers for share it."""
+    output, operand, combiner = primitive.output, primitive.operand, primitive.combiner
+    kept = _axes(output.shape, 0, [output], [operand, primitive.length, primitive.expression], by_rows)
+    is_even = primitive.length in _independent_of(kept[-1].number, primitive.length)
+    nest = _Nest(kernel, kept, _fitted(4 * kernel.recipes.lanes, kept[-1].extent) if is_even else 1)
+    for outer in nest.outer_loops():
+        for position in nest.inner_loop(outer):
+            total = Variable(_identity(kernel, combiner, operand.dtype, position.lanes))
+            length = Renderer(position)(primitive.length).cast(kernel.index_type)
+            with kernel.loop(0, length, may_be_empty=True) as step:
+                at = replace(position, coordinates={**position.coordinates, output.rank: step})
+                total.value = _combine(combiner, total.value, Renderer(at)(operand))
+            position.store(output, Renderer(position, total.value)(primitive.expression))
+    return nest.extent(product(output.shape) * _cost(operand), f"ragged reduce by {combiner}")
+
+
 class _Nest:
     """The loops over a primitive's output. The kernel's range of rows applies to the outermost."""
 
-    def __init__(
-        self, kernel: Kernel, axes: list[Axis], expressions: Sequence[Expression], *, vectorized: bool = True
-    ) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Kernel, axes: list[Axis], lanes: int) -> None:
+        self.kernel, self.lanes = kernel, lanes
         *self.outer, self.inner = axes
-        self.lanes = _lanes(kernel, self.inner.extent, expressions) if vectorized else 1
 
     def outer_loops(self) -> Iterator[dict[int, Index]]:
         kernel = self.kernel
@@ -130,7 +146,10 @@ def _lanes(kernel: Kernel, extent: Dimension, expressions: Sequence[Expression])
     nodes = list(walk(*expressions))
     widths = [node.dtype.itemsize for node in nodes if node.dtype != BOOL] or [1]
     vectors = 4 if max(widths) == 1 else 1 if min(widths) >= 4 and len(nodes) > 16 else 2
-    lanes = kernel.recipes.lanes * vectors
+    return _fitted(kernel.recipes.lanes * vectors, extent)
+
+
+def _fitted(lanes: int, extent: Dimension) -> int:
     if not isinstance(extent, int) or extent >= lanes:
         return lanes
     return 1 << (extent.bit_length() - 1) if extent >= 4 else max(extent, 1)
@@ -242,7 +261,7 @@ def _total(kernel: Kernel, primitive: Reduce, reduced: Sequence[Axis], terms: Te
     cut, room = len(reduced) - 1, BLOCK_TERMS * step
     while cut >= 0 and (most := bounds(reduced[cut].extent)[1]) <= room:
         cut, room = cut - 1, room // max(-(-int(most) // step) * step if cut == len(reduced) - 1 else int(most), 1)
-    if cut < 0 or (combiner, dtype) != ("add", np.float32):
+    if cut < 0 or combiner != "add" or dtype != np.float32:
         return combined({}, reduced, None)
     total = Variable(kernel.constant(0, np.float64, lanes))
     for outer in _reduced_loops(kernel, reduced[:cut], unrolled=False):

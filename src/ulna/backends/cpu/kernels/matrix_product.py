@@ -12,8 +12,8 @@ import numpy as np
 
 from ulna.backends.cpu.ir import Index, Variable, smaller
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel
-from ulna.backends.cpu.kernels.render import Position, Renderer
-from ulna.graph import Dimension, Shape
+from ulna.backends.cpu.kernels.render import Position, Renderer, unravel
+from ulna.graph import Dimension
 from ulna.graph.dimensions import bounds, ceiling_divide, product
 from ulna.lowering.matrix_product import BLOCK_DEPTH, MatrixProduct
 
@@ -29,7 +29,7 @@ def emit_matrix_product(kernel: Kernel, primitive: MatrixProduct, *, by_rows: bo
     grid = (*batch, ceiling_divide(rows, height))
     together = kernel.size(product(grid[2:]) if by_rows else 1)
     with kernel.loop(kernel.first_row * together, kernel.end_row * together) as number:
-        *matrix, tile = _unravel(kernel, number, grid)
+        *matrix, tile = unravel(kernel, number, grid)
         tile_rows = [tile * height + row for row in range(height)]
         if rows % height != 0:
             tile_rows[1:] = [smaller(row, kernel.size(rows - 1)) for row in tile_rows[1:]]
@@ -45,15 +45,6 @@ def _tile_height(rows: Dimension) -> int:
     if not isinstance(rows, int):
         return 6
     return rows if rows <= 6 else min((6, 5, 4), key=lambda height: ceiling_divide(rows, height) * (height + 1))
-
-
-def _unravel(kernel: Kernel, number: Index, grid: Shape) -> list[Index]:
-    coordinates: list[Index] = []
-    for extent in map(kernel.size, reversed(grid[1:])):
-        outer = number // extent
-        coordinates.append(number - outer * extent)
-        number = outer
-    return [number, *reversed(coordinates)]
 
 
 def _column_tiles(kernel: Kernel, columns: Dimension, width: int) -> Iterator[tuple[Index, int]]:

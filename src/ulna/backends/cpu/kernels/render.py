@@ -10,8 +10,9 @@ import numpy as np
 
 from ulna.backends.cpu.ir import BOOL, INT32, Index, Pointer, Value, is_real
 from ulna.backends.cpu.kernels.kernel import Kernel
+from ulna.graph import Shape
 from ulna.graph.types import DType, is_float
-from ulna.lowering.expression import Access, Expression, walk
+from ulna.lowering.expression import Access, Expression, result, walk
 from ulna.lowering.views import View
 
 
@@ -79,10 +80,7 @@ class Renderer:
             case "bitcast":
                 return arguments[0].bitcast(node.dtype)
             case "check":
-                failed = arguments[0] ^ 1
-                if failed.lanes > 1:
-                    failed = kernel.call(f"llvm.vector.reduce.or.v{failed.lanes}i1", BOOL, 1, failed)
-                kernel.report(failed, node.detail)
+                kernel.report(is_any(arguments[0] ^ 1), node.detail)
                 return arguments[1]
             case "high_product" | "rounding_shift":
                 return getattr(kernel.recipes, node.function)(*arguments)
@@ -99,8 +97,7 @@ class Renderer:
         varying = []
         for index, source, extent, step in zip(indices, node.arguments, access.extents, access.steps, strict=True):
             if not (isinstance(extent, int) and source.range[0] >= 0 and source.range[1] < extent):
-                last = kernel.index(kernel.size(extent) - 1).cast(np.uint32)
-                index = index.cast(np.uint32).minimum(last).cast(INT32)
+                index = limited(index, kernel.size(extent))
             if index.lanes == 1:
                 start += index.cast(kernel.index_type) * kernel.size(step)
             else:
@@ -133,6 +130,31 @@ class Renderer:
         bits = value.bitcast(np.uint32)  # bfloat16 is the upper half, rounded to even.
         rounded = value.equals(value).select(bits + 0x7FFF + ((bits >> 16) & 1), bits | 0x400000)
         return (rounded >> 16).cast(np.uint16).cast(dtype)
+
+
+def applied(kernel: Kernel, formula: Callable[..., Expression], *values: Value) -> Value:
+    """A function of expressions, on values that the kernel already has."""
+    leaves = {result(value.dtype): value for value in values}
+    return Renderer(Position(kernel, {}), values=leaves)(formula(*leaves))
+
+
+def limited(index: Value, extent: Index) -> Value:
+    """An int32 index, moved into an axis if it lies outside."""
+    return index.cast(np.uint32).minimum(index.function.index(extent - 1).cast(np.uint32)).cast(INT32)
+
+
+def is_any(mask: Value) -> Value:
+    return mask if mask.lanes == 1 else mask.function.call(f"llvm.vector.reduce.or.v{mask.lanes}i1", BOOL, 1, mask)
+
+
+def unravel(kernel: Kernel, number: Index, shape: Shape) -> list[Index]:
+    """The coordinates of the place with that number in row-major order."""
+    coordinates: list[Index] = []
+    for extent in map(kernel.size, reversed(shape[1:])):
+        outer = number // extent
+        coordinates.append(number - outer * extent)
+        number = outer
+    return [number, *reversed(coordinates)][: len(shape)]
 
 
 def _is_number(node: Expression) -> bool:

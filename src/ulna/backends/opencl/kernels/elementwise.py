@@ -61,7 +61,7 @@ def emit_reduce(kernel: Kernel, primitive: Reduce, tiling: Tiling) -> None:
         combine(total, Renderer(kernel, [*coordinates, *inner], span)(primitive.operand))
 
     member, members = (MEMBER, MEMBERS) if kernel.team else ("0", "1")
-    if (combiner, dtype) == ("add", np.float32) and (share := count // tiling.rows) > LONGEST_PLAIN_SUM:
+    if combiner == "add" and dtype == np.float32 and (share := count // tiling.rows) > LONGEST_PLAIN_SUM:
         # With as many blocks as terms in each, neither sum is long.
         length = math.isqrt(share) * tiling.rows
         with kernel.loop("start", count, step=length) as start:
