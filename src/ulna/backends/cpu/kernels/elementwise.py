@@ -7,16 +7,18 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
+from ulna.backends.cpu.formulas import FUNCTIONS
 from ulna.backends.cpu.ir import BOOL, INT32, Index, Value, Variable, is_real
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel
-from ulna.backends.cpu.kernels.render import FUNCTIONS, Position, Renderer
+from ulna.backends.cpu.kernels.render import Position, Renderer
 from ulna.graph import Dimension, Shape
 from ulna.graph.dimensions import bounds, ceiling_divide, product
 from ulna.graph.types import DType, code_range
+from ulna.lowering.axes import Axis, loaded_views, merged_axes
 from ulna.lowering.expression import Expression, walk
 from ulna.lowering.primitives import Combiner, Map, RaggedReduce, Reduce
 from ulna.lowering.views import View
@@ -25,13 +27,6 @@ UNROLLED_TERMS = 9
 """A reduction of at most this many terms, such as a small pooling window, has no loop."""
 BLOCK_TERMS = 256
 """The most terms that a lane adds up in float32. Beyond that, the sums of such blocks are added in float64."""
-
-
-class Axis(NamedTuple):
-    """A loop. It may run past its own extent, through outer axes that continue it in every view."""
-
-    number: int
-    extent: Dimension
 
 
 Span: TypeAlias = tuple[Index, Index]
@@ -116,28 +111,12 @@ class _Nest:
         return Extent(self.inner.extent, cycles, description, grain=self.lanes)
 
 
-def _loaded_views(expressions: Sequence[Expression]) -> list[View]:
-    return [node.detail.view for node in walk(*expressions) if node.function == "load"]
-
-
 def _axes(shape: Shape, first: int, views: list[View], expressions: Sequence[Expression], by_rows: bool) -> list[Axis]:
     """The fewest loops that cover the axes from `first` on, outermost first. There is always an inner one."""
-    pinned = {node.detail for node in walk(*expressions) if node.function == "coordinate"} | ({1} if by_rows else set())
-    axes = [Axis(first + number, n) for number, n in enumerate(shape) if n != 1 or (by_rows and number == 1)]
+    axes, apart = [Axis(first + number, extent) for number, extent in enumerate(shape)], [1] * by_rows
     if views:  # Stores should be contiguous, however the output's view is transposed.
-        axes.sort(key=lambda axis: views[0].strides[axis.number] == 1 and not (by_rows and axis.number == 1))
-    views = views + _loaded_views(expressions)
-    merged: list[Axis] = []
-    for axis in axes:
-        outer = merged[-1] if merged else None
-        if (
-            outer
-            and pinned.isdisjoint((outer.number, axis.number))
-            and all(view.strides[outer.number] == view.strides[axis.number] * axis.extent for view in views)
-        ):
-            merged[-1] = Axis(axis.number, outer.extent * axis.extent)
-        else:
-            merged.append(axis)
+        axes.sort(key=lambda axis: views[0].strides[axis.number] == 1 and axis.number not in apart)
+    merged = merged_axes(axes, views, expressions, apart)
     return merged if len(merged) > by_rows else [*merged, Axis(-1, 1)]
 
 
@@ -178,7 +157,7 @@ def _vectorizes_across(operand: Expression, kept: Axis, reduced: Axis) -> bool:
     """Whether vectors should run along the reduced axis, and be folded at the end, or along the output."""
     if reduced.extent == 1 or kept.extent == 1:
         return reduced.extent != 1
-    strides = [(view.strides[kept.number], view.strides[reduced.number]) for view in _loaded_views([operand])]
+    strides = [(view.strides[kept.number], view.strides[reduced.number]) for view in loaded_views(operand)]
     beside, across = (sum(pair[side] not in (0, 1) for pair in strides) for side in range(2))
     return across < beside
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from ulna.backends.cpu.ir import BOOL, INT32, Index, Pointer, Value, is_real
+from ulna.backends.cpu.formulas import applied, operation
+from ulna.backends.cpu.ir import BOOL, INT32, Index, Pointer, Value
 from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.graph import Shape
-from ulna.graph.types import DType, is_float
-from ulna.lowering.expression import Access, Expression, result, walk
+from ulna.graph.types import DType
+from ulna.lowering import expansion
+from ulna.lowering.expression import Access, Expression, walk
 from ulna.lowering.views import View
 
 
@@ -77,8 +79,6 @@ class Renderer:
                 return self._load(node, arguments)
             case "cast":
                 return self._cast(arguments[0], node.dtype)
-            case "bitcast":
-                return arguments[0].bitcast(node.dtype)
             case "check":
                 kernel.report(is_any(arguments[0] ^ 1), node.detail)
                 return arguments[1]
@@ -86,9 +86,9 @@ class Renderer:
                 return getattr(kernel.recipes, node.function)(*arguments)
             case "minimum" | "maximum" if node.dtype == np.float32 and _is_number(node.arguments[0]):
                 return kernel.recipes.bounded(node.function, *arguments)
-            case "divide" | "remainder" if not is_real(node.dtype):
-                return _divide(node, *arguments)
-        return FUNCTIONS[node.function](*arguments)
+            case "divide" | "remainder" if expansion.may_trap(node):
+                return applied(functools.partial(expansion.guarded, node.function), *arguments)
+        return operation(node, arguments)
 
     def _load(self, node: Expression, indices: list[Value]) -> Value:
         access: Access = node.detail
@@ -120,22 +120,14 @@ class Renderer:
         recipes = self.position.kernel.recipes
         if value.dtype == np.float16:
             value = recipes.widen_half(value)
-        elif is_float(value.dtype) and not is_real(value.dtype):
-            value = (value.cast(np.uint16).cast(np.uint32) << 16).bitcast(np.float32)
-        if is_real(dtype) or not is_float(dtype):
+        elif expansion.is_short_float(value.dtype):
+            value = applied(expansion.widened, value)
+        if not expansion.is_short_float(dtype):
             return value.cast(dtype)
         value = value.cast(np.float32)
         if dtype == np.float16:
             return recipes.narrow_to_half(value)
-        bits = value.bitcast(np.uint32)  # bfloat16 is the upper half, rounded to even.
-        rounded = value.equals(value).select(bits + 0x7FFF + ((bits >> 16) & 1), bits | 0x400000)
-        return (rounded >> 16).cast(np.uint16).cast(dtype)
-
-
-def applied(kernel: Kernel, formula: Callable[..., Expression], *values: Value) -> Value:
-    """A function of expressions, on values that the kernel already has."""
-    leaves = {result(value.dtype): value for value in values}
-    return Renderer(Position(kernel, {}), values=leaves)(formula(*leaves))
+        return applied(functools.partial(expansion.narrowed, dtype=dtype), value)
 
 
 def limited(index: Value, extent: Index) -> Value:
@@ -159,54 +151,3 @@ def unravel(kernel: Kernel, number: Index, shape: Shape) -> list[Index]:
 
 def _is_number(node: Expression) -> bool:
     return node.function == "literal" and not np.isnan(node.detail)
-
-
-def _divide(node: Expression, dividend: Value, divisor: Value) -> Value:
-    """Integer division, kept from the two cases in which the instruction traps."""
-    function = operator.truediv if node.function == "divide" else operator.mod
-    if node.arguments[1].range[0] > 0:
-        return function(dividend, divisor)
-    negates = divisor.equals(-1) if node.dtype.kind == "i" else divisor.function.constant(False, BOOL)
-    outcome = function(dividend, (divisor.differs(0) & (negates ^ 1)).select(divisor, 1))
-    return negates.select(0 - outcome, outcome)
-
-
-def _round_product(value: Value, ratio: Value) -> Value:
-    product = (value.cast(np.float64) * ratio).maximum(-(2.0**30)).minimum(2.0**30)
-    almost_half = product.function.constant(np.nextafter(0.5, 0), np.float64)
-    return (product + almost_half.intrinsic("copysign", product)).cast(INT32)
-
-
-def _absolute(value: Value) -> Value:
-    if is_real(value.dtype):
-        return value.intrinsic("fabs")
-    return value.intrinsic("abs", "i1 false") if value.dtype.kind == "i" else value
-
-
-FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "multiply_add": lambda a, b, c: a.intrinsic("fmuladd", b, c),
-    "minimum": Value.minimum,
-    "maximum": Value.maximum,
-    "absolute": _absolute,
-    "square_root": lambda x: x.intrinsic("sqrt"),
-    "floor": lambda x: x.intrinsic("floor"),
-    "ceiling": lambda x: x.intrinsic("ceil"),
-    "truncate": lambda x: x.intrinsic("trunc"),
-    "round_even": lambda x: x.intrinsic("nearbyint"),  # Where that is a call, not every libm has `roundeven`.
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "shift_left": operator.lshift,
-    "shift_right": operator.rshift,
-    "leading_zeros": lambda x: x.intrinsic("ctlz", "i1 false"),
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "equal": Value.equals,
-    "not_equal": Value.differs,
-    "select": Value.select,
-    "round_product": _round_product,
-}

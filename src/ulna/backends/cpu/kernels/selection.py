@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ulna.backends.cpu.formulas import applied
 from ulna.backends.cpu.ir import BOOL, INT32, INT64, Index, Pointer, Value, Variable, smaller
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel
 from ulna.backends.cpu.kernels.procedures import each_row, marked
-from ulna.backends.cpu.kernels.render import Position, Renderer, applied, is_any
+from ulna.backends.cpu.kernels.render import Position, Renderer, is_any
 from ulna.graph.dimensions import product
 from ulna.lowering import procedures
 from ulna.lowering.expression import Expression
@@ -85,7 +86,7 @@ class _Sorter:
                 heap.sink(entry, count)
         with kernel.loop(0, count) as done:
             place = count - done - 1
-            index = applied(kernel, procedures.index_of, top()) if self.is_packed else top().cast(INT32)
+            index = applied(procedures.index_of, top()) if self.is_packed else top().cast(INT32)
             Position(kernel, {**self.row, len(self.row): place}).store(output, index)
             heap.shrink(place)
 
@@ -93,11 +94,11 @@ class _Sorter:
         return _along(self.kernel, self.primitive.keys, self.row, first, lanes)
 
     def _entry(self, index: Value) -> Value:
-        return applied(self.kernel, procedures.entry, self._keys(index), index) if self.is_packed else index.cast(INT64)
+        return applied(procedures.entry, self._keys(index), index) if self.is_packed else index.cast(INT64)
 
     def _key(self, entry: Value) -> Value:
         if self.is_packed:
-            return applied(self.kernel, procedures.key_of, entry)
+            return applied(procedures.key_of, entry)
         return self._keys(entry.cast(self.kernel.index_type))
 
     def _is_worse(self, entry: Value, other: Value) -> Value:
@@ -133,7 +134,7 @@ class _Suppressor:
         with kernel.forever() as leave:
             leave(self.waiting.value.equals(0) | (self.count.value >= limit))
             best = queue.entries.load()
-            index, score = (applied(kernel, part, best) for part in (procedures.index_of, procedures.score_of))
+            index, score = (applied(part, best) for part in (procedures.index_of, procedures.score_of))
             box = self._box(index.cast(kernel.index_type))
             stands = self._is_clear(box)
             waits = kernel.constant(False, BOOL)
@@ -141,7 +142,7 @@ class _Suppressor:
                 lowered = self._lowered(score, box, index)
                 stands &= lowered > self.least_score
                 with kernel.when(waits := stands & lowered.differs(score)):
-                    queue.sink(applied(kernel, procedures.score_entry, lowered, index), self.waiting.value)
+                    queue.sink(applied(procedures.score_entry, lowered, index), self.waiting.value)
             with kernel.when(waits ^ 1):
                 self.waiting.value -= 1
                 queue.shrink(self.waiting.value)
@@ -161,7 +162,7 @@ class _Suppressor:
             return _along(kernel, primitive.scores, self.row, first, lanes)
 
         for index in marked(kernel, 0, primitive.boxes.shape[1], lambda *span: scores(*span) > self.least_score):
-            entry = applied(kernel, procedures.score_entry, scores(index), index)
+            entry = applied(procedures.score_entry, scores(index), index)
             (self.queue.entries + self.waiting.value).store(entry)
             self.waiting.value += 1
             if primitive.sigma:
@@ -171,11 +172,11 @@ class _Suppressor:
     def _box(self, index: Value) -> list[Value]:
         places = (Position(self.kernel, {0: self.row[0], 1: index, 2: corner}) for corner in range(4))
         corners = [place.address(self.primitive.boxes).load() for place in places]
-        return [applied(self.kernel, lambda *given, n=n: procedures.sides(*given)[n], *corners) for n in range(4)]
+        return [applied(lambda *given, n=n: procedures.sides(*given)[n], *corners) for n in range(4)]
 
     def _overlaps(self, box: Sequence[Value], first: Index, lanes: int) -> Value:
         others = ((line + first).load(lanes) for line in self.taken)
-        return applied(self.kernel, procedures.intersection_over_union, *others, *box)
+        return applied(procedures.intersection_over_union, *others, *box)
 
     def _is_clear(self, box: Sequence[Value]) -> Value:
         """Whether no taken box overlaps it too much."""
@@ -191,7 +192,7 @@ class _Suppressor:
         """The score after the boxes that have been taken since it was last at the head of the queue."""
         kernel, met, lowered = self.kernel, _own(self.kernel, self.primitive.met) + index, Variable(score)
         with kernel.loop(met.load().cast(kernel.index_type), self.count.value, may_be_empty=True) as other:
-            lowered.value = applied(kernel, self.primitive.decayed, lowered.value, self._overlaps(box, other, 1))
+            lowered.value = applied(self.primitive.decayed, lowered.value, self._overlaps(box, other, 1))
         met.store(self.count.value.cast(np.int32))
         return lowered.value
 

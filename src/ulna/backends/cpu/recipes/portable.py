@@ -9,9 +9,11 @@ from typing import ClassVar, TypeAlias
 
 import numpy as np
 
+from ulna.backends.cpu.formulas import applied
 from ulna.backends.cpu.ir import INT64, Function, Pointer, Value, Variable
 from ulna.backends.cpu.targets import Target
 from ulna.graph.types import DType
+from ulna.lowering import expansion
 from ulna.lowering.primitives import Contraction, Depthwise
 from ulna.lowering.quantized import Requantization
 from ulna.records import Array
@@ -151,13 +153,10 @@ class Recipes:
         return None
 
     def high_product(self, left: Value, right: Value) -> Value:
-        return ((left.cast(np.int64) * right.cast(np.int64) + 2**30) >> 31).cast(np.int32)
+        return applied(expansion.high_product, left, right)
 
     def rounding_shift(self, value: Value, places: Value) -> Value:
-        one = value.function.constant(1, np.uint32)
-        mask = ((one << places.cast(np.uint32)) - 1).cast(np.int32)
-        threshold = (mask >> 1) - (value >> 31)
-        return (value >> places) + ((value & mask) > threshold).cast(np.int32)
+        return applied(expansion.rounding_shift, value, places)
 
     def bounded(self, function: str, bound: Value, value: Value) -> Value:
         """The "minimum" or "maximum" of a float and a bound that is a number. NaN stays NaN."""
@@ -168,21 +167,10 @@ class Recipes:
         return None
 
     def widen_half(self, bits: Value) -> Value:
-        word = bits.cast(np.uint16).cast(np.uint32)
-        # The multiplication moves the exponent's bias, and normalizes subnormals.
-        magnitude = (((word & 0x7FFF) << 13).bitcast(np.float32) * 2.0**112).bitcast(np.uint32)
-        magnitude = ((word & 0x7FFF) >= 0x7C00).select(magnitude | 0x7F800000, magnitude)
-        return (magnitude | ((word & 0x8000) << 16)).bitcast(np.float32)
+        return applied(expansion.widened, bits.cast(np.float16))
 
     def narrow_to_half(self, value: Value) -> Value:
-        word = value.bitcast(np.uint32)
-        magnitude = word & 0x7FFFFFFF
-        normal = (magnitude - (112 << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13
-        # Adding a half leaves a subnormal's ten bits at the bottom of the sum, rounded to even.
-        subnormal = (magnitude.bitcast(np.float32) + 0.5).bitcast(np.uint32) - (126 << 23)
-        bits = (magnitude < (113 << 23)).select(subnormal, normal.minimum(0x7C00))
-        bits = (magnitude <= 0x7F800000).select(bits, 0x7E00)
-        return (bits | ((word >> 16) & 0x8000)).cast(np.uint16).cast(np.float16)
+        return applied(lambda real: expansion.narrowed(real, np.dtype(np.float16)), value)
 
     @contextlib.contextmanager
     def flushing_subnormals(self, function: Function) -> Iterator[None]:

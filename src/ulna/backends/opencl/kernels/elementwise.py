@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import starmap
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from ulna.backends.opencl.kernels.kernel import MEMBER, MEMBERS, Kernel, Span, V
 from ulna.backends.opencl.kernels.render import Renderer, literal_text
 from ulna.backends.opencl.tiling import Tiling, static
 from ulna.graph.types import DType, code_range, is_float
+from ulna.lowering.axes import Axis, merged_axes
 from ulna.lowering.expression import Expression, call, result, select, walk
 from ulna.lowering.primitives import Combiner, Map, Reduce, with_views
 from ulna.lowering.views import View
@@ -25,16 +27,10 @@ def with_fewest_axes(primitive: Map) -> Map:
     """With neighbouring axes merged where every view allows it: longer vectors, and fewer divisions."""
     if any(node.function == "coordinate" for node in walk(primitive.expression)):
         return primitive
-    views, runs = (primitive.output, *primitive.reads()), list[tuple[int, int]]()  # Extent and innermost axis.
-    for axis, extent in enumerate(static(primitive.output.shape)):
-        if extent == 1:
-            continue
-        if runs and all(view.strides[runs[-1][1]] == view.strides[axis] * extent for view in views):
-            extent *= runs.pop()[0]
-        runs.append((extent, axis))
+    axes = merged_axes(starmap(Axis, enumerate(primitive.output.shape)), [primitive.output], [primitive.expression])
 
     def merged(view: View) -> View:
-        return replace(view, shape=tuple(n for n, _ in runs), strides=tuple(view.strides[axis] for _, axis in runs))
+        return replace(view, shape=tuple(n for _, n in axes), strides=tuple(view.strides[axis] for axis, _ in axes))
 
     return Map(merged(primitive.output), with_views(primitive.expression, merged))
 
