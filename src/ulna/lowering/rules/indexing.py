@@ -131,16 +131,11 @@ def lower_scatter_nd(context: Context, node: Node, operator: ScatterND) -> View:
 
 @lowers(ScatterElements)
 def lower_scatter_elements(context: Context, node: Node, operator: ScatterElements) -> View:
-<<<<<<< HEAD
-    x, indices, _ = node.operands
-    position = load(checked_positions(context, operator, context.view(indices), x.shape[operator.axis]))
-=======
     (x, indices, updates), axis = node.operands, operator.axis
-    positions = _positions(context, operator, context.view(indices), x.shape[axis])
+    positions = checked_positions(context, operator, context.view(indices), x.shape[axis])
     if indices.shape[:axis] + indices.shape[axis + 1 :] == x.shape[:axis] + x.shape[axis + 1 :]:
         old, places, new = (around_axis(context, v, axis) for v in (context.view(x), positions, context.view(updates)))
         return context.reshape(scattered(context, old, places, new, operator.merge, x.element), x.shape)
->>>>>>> ceb080a (Give sorting, suppression, scatters, running sums and RoiAlign kernels of their own)
     row = literal(0, np.int32)
     for other, extent in enumerate(x.shape):
         row = row * size(extent) + (load(positions) if other == axis else coordinate(other))
