@@ -14,7 +14,7 @@ def python(*arguments):
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, check=False)
 
 
-def test_install_replaces_the_four_names_and_nothing_else():
+def test_install_replaces_the_engines_and_nothing_else():
     done = python(
         "-c",
         """if True:
@@ -32,6 +32,22 @@ def test_install_replaces_the_four_names_and_nothing_else():
     )
     expected = [["ulna", "compat", name] for name in ("tflite", "tflite", "pyarmnn", "onnxruntime")]
     assert done.stdout.splitlines() == list(map(str, expected)), done.stderr
+
+
+def test_onnx_runtimes_tools_stay_importable():
+    done = python(
+        "-c",
+        """if True:
+        import ulna.compat
+        ulna.compat.install()
+        import onnxruntime.quantization, onnxruntime.tools.onnx_model_utils, onnxruntime.transformers.float16
+        from onnxruntime.capi._pybind_state import InferenceSession, quantize_matmul_4bits
+        from ai_edge_litert.compiled_model import CompiledModel
+        for each in InferenceSession, onnxruntime.quantization.quant_utils.InferenceSession, CompiledModel:
+            print(each.__module__.split(".")[0])
+        """,
+    )
+    assert done.stdout.split() == ["ulna"] * 3, done.stderr
 
 
 @pytest.mark.parametrize("ending", ["sys.exit(7)", "open('no such file')"])

@@ -1,6 +1,7 @@
 """The same client code on ONNX Runtime and on Ulna's InferenceSession."""
 
 import json
+import queue
 from pathlib import Path
 
 import numpy as np
@@ -131,3 +132,23 @@ def test_options_that_would_change_results_are_not_ignored_in_silence():
     session = drop_in.InferenceSession(build("float[2] x, float[2] k", "y = Add(x, k)", k=X[0]).SerializeToString())
     with pytest.raises(drop_in.InvalidArgument, match="cannot override"):
         session.run(None, {"x": X[0], "k": X[1]})
+
+
+@pytest.mark.parametrize("module", [onnxruntime, drop_in])
+def test_run_async_reports_results_and_failures(module):
+    session, answers = start(module, intra_op_num_threads=2), queue.Queue()
+    session.run_async(["z"], FEED, lambda *answer: answers.put(answer), 7)
+    np.testing.assert_equal(answers.get(timeout=30), ([np.maximum(-X, 0)], 7, ""))
+    session.run_async(None, FEED | {"x": X[:, :1].copy()}, lambda *answer: answers.put(answer), None)
+    outputs, _, problem = answers.get(timeout=30)
+    assert problem and not outputs
+
+
+@pytest.mark.parametrize("module", [onnxruntime, drop_in])
+def test_what_libraries_ask_of_sessions_and_values(module, tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(model())
+    assert (module.InferenceSession(path)._model_path, start(module)._model_path) == (str(path), None)
+    assert module.get_build_info().startswith("ORT Build Info")
+    value = module.OrtValue.ortvalue_from_numpy(X)
+    assert np.shares_memory(np.asarray(value), X) and not np.shares_memory(np.array(value), X)
+    np.testing.assert_array_equal(np.asarray(value, np.float64), X.astype(np.float64), strict=True)

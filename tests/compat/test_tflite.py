@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ai_edge_litert import compiled_model
 from ai_edge_litert import interpreter as litert
 from ai_edge_litert import schema_py_generated as schema
 
@@ -191,3 +192,36 @@ def test_bad_delegate_options_are_named(settings):
     ((key, value),) = settings.items()
     with pytest.raises(ValueError, match=f"{key}|{value}"):
         drop_in.load_delegate("libarmnnDelegate.so", settings)
+
+
+def through_compiled_model(module, data):
+    options = module.Options(cpu_options=module.CpuOptions(num_threads=1, kernel_mode=module.CpuKernelMode.REFERENCE))
+    with module.CompiledModel.from_buffer(data, options=options) as model:
+        key = model.get_signature_by_index(0)["key"]
+        facts = [model.get_signature_list(), model.get_num_signatures(), model.get_signature_index("none")]
+        facts += [model.get_input_tensor_details(key), model.get_output_tensor_details(key)]
+        facts += [model.get_output_buffer_requirements(0)["buffer_size"]]
+        inputs, outputs = model.create_input_buffers(0), model.create_output_buffers(0)
+        inputs[0].write(X)
+        model.run_by_index(0, inputs, outputs)
+        facts += [outputs[0].get_tensor_details(), outputs[0].read(2, np.float32).tolist()]
+        with pytest.raises(RuntimeError):
+            outputs[0].read(500, np.float32)
+        model.resize_input_tensor(0, [2, 3])
+        (source,), (result,) = model.get_signature_list()[key].values()
+        output, given = model.create_output_buffer_by_name(key, result), model.create_input_buffer_by_name(key, source)
+        given.write(np.vstack([X, -X]))
+        model.run_by_name(key, {source: given}, {result: output})
+        return [*facts, output.read(4, np.float32).tolist()]
+
+
+@pytest.mark.parametrize("signatures", [True, False])
+def test_compiled_model(signatures):
+    model = schema.ModelT.InitFromPackedBuf(two_functions())
+    model.signatureDefs = model.signatureDefs if signatures else None
+    assert through_compiled_model(drop_in, pack(model)) == through_compiled_model(compiled_model, pack(model))
+
+
+def test_compiled_model_needs_an_accelerator_that_is_there():
+    with pytest.raises(RuntimeError, match="accelerators"):
+        drop_in.CompiledModel.from_buffer(two_functions(), drop_in.HardwareAccelerator.NPU)

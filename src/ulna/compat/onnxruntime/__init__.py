@@ -1,5 +1,6 @@
 """In place of `onnxruntime`."""
 
+import ulna
 from ulna.compat.onnxruntime.description import ModelMetadata, NodeArg
 from ulna.compat.onnxruntime.errors import (
     EPFail,
@@ -45,6 +46,7 @@ __all__ = [
     "enable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
+    "get_build_info",
     "get_device",
     "get_version_string",
     "preload_dlls",
@@ -55,6 +57,10 @@ __all__ = [
 
 def get_available_providers() -> list[str]:
     return [PROVIDER]
+
+
+def get_build_info() -> str:
+    return f"ORT Build Info: Ulna {ulna.__version__}, in place of ONNX Runtime {__version__}"
 
 
 def get_device() -> str:

@@ -9,7 +9,7 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,8 @@ class InferenceSession:
     ) -> None:
         if not isinstance(path_or_bytes, str | os.PathLike | bytes):
             raise TypeError(f"a model is loaded from a path or bytes, not from {type(path_or_bytes).__name__}")
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self.set_providers(providers, provider_options)
         self._options = options = sess_options or SessionOptions()
         self._sizes = dict(options._sizes)
@@ -152,6 +154,28 @@ class InferenceSession:
         if overridden := [argument.name for argument in self._description.overridable if argument.name in feed]:
             return InvalidArgument(f"Ulna compiles the initializers {overridden} in, so a run cannot override them")
         return InvalidArgument(str(error))
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Array], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Another thread runs, and calls `callback` with the outputs, `user_data`, and an error's message or ""."""
+        feed = dict(input_feed)
+        if any(argument.name not in feed for argument in self._inputs):
+            raise self._input_error(feed, InputError("an input is missing"))
+
+        def work() -> None:
+            try:
+                outputs, problem = self.run(output_names, feed, run_options), ""
+            except Exception as error:  # The caller may be waiting, so it must hear of any failure.
+                outputs, problem = [], str(error) or repr(error)
+            callback(outputs, user_data, problem)
+
+        threading.Thread(target=work, name="ulna run_async").start()
 
     def run_with_ort_values(
         self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, OrtValue], run_options: Any = None

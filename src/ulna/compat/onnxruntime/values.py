@@ -33,6 +33,15 @@ class OrtValue:
     def numpy(self) -> Array:
         return self._array
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self._array.astype(dtype or self._array.dtype, copy=bool(copy))
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._array.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._array.__dlpack_device__()
+
     def shape(self) -> list[int]:
         return list(self._array.shape)
 

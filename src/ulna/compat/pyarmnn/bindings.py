@@ -1,63 +1,21 @@
-"""A model with the binding ids of its inputs and outputs, from a file or from layers that were added by hand."""
+"""Binding the inputs and outputs of a network: one from a file, or layers that were added by hand."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from ulna.compat.pyarmnn.bound_model import BoundModel
 from ulna.compat.pyarmnn.network import IConnectableLayer, IOutputSlot
-from ulna.compat.pyarmnn.tensors import TensorInfo, shaped
-from ulna.errors import UnsupportedError
-from ulna.formats import Shapes
+from ulna.compat.pyarmnn.tensors import shaped
 from ulna.formats.armnn import network as plain
 from ulna.formats.armnn import translate
 from ulna.formats.armnn.file import modern_depthwise_weights
-from ulna.graph import Element, Graph, Value, require
+from ulna.graph import Element, require
 from ulna.guard import guarded
 from ulna.records import Array
-
-
-class Binding(NamedTuple):
-    id: int
-    name: str
-    """As the graph has it."""
-    info: TensorInfo
-
-
-@dataclass
-class BoundModel:
-    graph: Graph
-    inputs: list[Binding]
-    outputs: list[Binding]
-    file: bytes | Path | None = None
-    """What the graph was read from, with `shapes`. Loading that goes through the cache."""
-    shapes: Shapes = field(default_factory=dict)
-    keeps_state: bool = False
-
-    @classmethod
-    def of(
-        cls,
-        graph: Graph,
-        input_ids: Sequence[int],
-        output_ids: Sequence[int],
-        declared: Sequence[Any] = (),
-        **rest: Any,
-    ) -> BoundModel:
-        """`declared` has the outputs' shapes as the file gives them, for those that are not known before a run."""
-        inputs = [_binding(id, value.name, value) for id, value in zip(input_ids, graph.inputs, strict=True)]
-        ends = zip(output_ids, graph.output_names, graph.outputs, declared or [None] * len(output_ids), strict=True)
-        return cls(graph, inputs, [_binding(*end) for end in ends], **rest)
-
-
-def _binding(id: int, name: str, value: Value, declared: Sequence[int | None] | None = None) -> Binding:
-    shape: Any = value.shape if value.type.is_static else declared
-    if shape is None or None in shape:
-        raise UnsupportedError(f"PyArmNN needs fixed shapes, but {name!r} is {value.type}: use ulna.load")
-    return Binding(id, name, TensorInfo.of(value.element, shape))
 
 
 @guarded("read")

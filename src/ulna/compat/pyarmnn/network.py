@@ -5,13 +5,11 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from ulna.compat.pyarmnn.bound_model import BoundModel
 from ulna.compat.pyarmnn.descriptors import CLASSES
 from ulna.compat.pyarmnn.tensors import ConstTensor, TensorInfo, shaped
-
-if TYPE_CHECKING:
-    from ulna.compat.pyarmnn.bindings import BoundModel
 
 __all__ = ["IConnectableLayer", "IInputSlot", "INetwork", "IOutputSlot"]
 

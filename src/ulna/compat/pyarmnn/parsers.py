@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 
 from ulna import formats
 from ulna.compat.engine import raising, read_file
-from ulna.compat.pyarmnn.bindings import Binding, BoundModel, bind_network
+from ulna.compat.pyarmnn.bindings import bind_network
+from ulna.compat.pyarmnn.bound_model import Binding, BoundModel
 from ulna.compat.pyarmnn.network import INetwork
 from ulna.compat.pyarmnn.options import TfLiteParserOptions
 from ulna.compat.pyarmnn.tensors import TensorInfo

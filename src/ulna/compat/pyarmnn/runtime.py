@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ulna.compat.engine import ARMNN_NAMES, BACKENDS, Settings, is_present, raising
-from ulna.compat.pyarmnn.bindings import Binding, BoundModel, bind_layers
+from ulna.compat.pyarmnn.bindings import bind_layers
+from ulna.compat.pyarmnn.bound_model import Binding, BoundModel
 from ulna.compat.pyarmnn.network import INetwork
 from ulna.compat.pyarmnn.options import BackendId, CreationOptions, INetworkProperties, OptimizerOptions, settings_for
 from ulna.compat.pyarmnn.profiler import IProfiler
