@@ -7,6 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import ulna
 from support.single_operators import assert_stores, compiled, element, on_both_backends, real, run, sample
+from ulna.graph import Element
 from ulna.graph.dimensions import symbol
 from ulna.ops.resize import Coordinates, Interpolation, Nearest, Resize
 
@@ -71,10 +72,11 @@ def test_matches_onnx_runtime(resize, backend):
     np.testing.assert_allclose(run(resize, backend, x), onnx_runtime(resize, x, resize.sizes), atol=1e-5)
 
 
-def test_a_region_is_filled_where_it_leaves_the_input():
+@on_both_backends
+def test_a_region_is_filled_where_it_leaves_the_input(backend):
     resize = planes("LINEAR", (4, 5), "REGION", region=((0.25, 1.5), (-0.25, 0.5)), fill=7.0)
     x = sample(FLOAT, (1, 2, 6, 8))
-    np.testing.assert_allclose(run(resize, "reference", x), onnx_runtime(resize, x, resize.sizes), atol=1e-5)
+    np.testing.assert_allclose(run(resize, backend, x), onnx_runtime(resize, x, resize.sizes), atol=1e-5)
 
 
 @on_both_backends
@@ -95,6 +97,57 @@ def test_doubles_the_size_of_each_run(interpolation, coordinates, others, backen
     for space in [(1, 3), (5, 9)]:
         x = sample(FLOAT, (1, 2, *space))
         np.testing.assert_allclose(doubled(x), onnx_runtime(resize, x, np.multiply(space, 2)), atol=1e-5)
+
+
+def open_planes(resize, backend, dtype=FLOAT):
+    """The layer from any height and width, to its own sizes."""
+    return compiled(resize, backend, dtype.of_shape((1, 2, symbol("height"), symbol("width"))))
+
+
+@on_both_backends
+@pytest.mark.parametrize(
+    "resize",
+    [
+        planes("CUBIC", (5, 7), "HALF_PIXEL", excludes_outside=True),
+        planes("CUBIC", (5, 7), "HALF_PIXEL", antialias=True, excludes_outside=True),
+        planes("LINEAR", (3, 4), "HALF_PIXEL", antialias=True, excludes_outside=True),
+        planes("LINEAR", (4, 5), "REGION", region=((0.25, 1.5), (-0.25, 0.5)), fill=7.0),
+    ],
+)
+def test_any_size_comes_to_one(resize, backend):
+    resized = open_planes(resize, backend)
+    for space in [(2, 3), (9, 6), (41, 70)]:
+        x = sample(FLOAT, (1, 2, *space))
+        np.testing.assert_allclose(resized(x), onnx_runtime(resize, x, resize.sizes), atol=1e-4)
+
+
+@on_both_backends
+@pytest.mark.parametrize("nearest", [Nearest.HALF_UP, Nearest.HALF_DOWN])
+def test_a_tie_falls_as_in_onnx_runtime_though_the_scale_is_rounded(nearest, backend):
+    resize = planes("NEAREST", (39, 31), "HALF_PIXEL", nearest=nearest)
+    resized = open_planes(resize, backend)
+    for extent in range(2, 60, 2):
+        x = np.arange(2 * extent * extent, dtype=np.float32).reshape(1, 2, extent, extent)
+        np.testing.assert_array_equal(resized(x), onnx_runtime(resize, x, resize.sizes))
+
+
+@pytest.mark.parametrize("name", ["uint8", "int8", "int16"])
+@pytest.mark.parametrize(("aligned", "centered"), [(False, False), (True, False), (False, True)])
+def test_codes_of_any_size_equal_those_of_a_fixed_one(name, aligned, centered):
+    resize, codes = Resize.of_image(Interpolation.LINEAR, (5, 9), aligned, centered), element(name)
+    resized = compiled(resize, "cpu", codes.of_shape((1, symbol("height"), symbol("width"), 3)))
+    for space in [(1, 1), (3, 4), (17, 23)]:
+        x = sample(codes, (1, *space, 3))
+        np.testing.assert_array_equal(resized(x), run(resize, "reference", x, codes))
+
+
+@pytest.mark.parametrize("sizes", [(3, 4), (12, 16)])
+def test_plain_pixels_are_rounded_to_the_nearest(sizes):
+    resize = Resize(Interpolation.LINEAR, (1, 2), sizes, Coordinates.HALF_PIXEL, divides=True)
+    pixels = np.random.default_rng(0).integers(0, 256, (1, 6, 8, 3), np.uint8)
+    exact = onnx_runtime(planes("LINEAR", sizes, "HALF_PIXEL"), np.float32(pixels.transpose(0, 3, 1, 2)), sizes)
+    resized = run(resize, "cpu", pixels, Element(pixels.dtype))
+    np.testing.assert_array_equal(resized, np.floor(exact + 0.5).transpose(0, 2, 3, 1))
 
 
 @on_both_backends

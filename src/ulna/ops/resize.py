@@ -5,14 +5,15 @@ from __future__ import annotations
 import enum
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from ulna.errors import InputError, ModelError
 from ulna.graph import Element, Operator, Shape, Tensor, TensorType, require
 from ulna.graph.dimensions import assume_at_least, minimum
-from ulna.graph.types import is_float, round_half_away
+from ulna.graph.types import FLOAT32, is_float, round_half_away
 from ulna.ops.reduction import checked_result, require_axes
 from ulna.ops.rounding import rounding_shift
 from ulna.records import Array, Choice
@@ -135,6 +136,11 @@ class Resize(Operator):
         narrow = x.dtype.name in ("uint8", "int8", "int16") and (self.result or x) == x
         return plain and bilinear and narrow and self.coordinates in _IMAGE_COORDINATES
 
+    @property
+    def tie_margin(self) -> float:
+        """How near to a half the fraction of a position counts as one. A rounded scale misses most ties."""
+        return 1e-6 * self.divides
+
     def positions(self, which: int, extent: int) -> Array:
         """Where each output lies along `axes[which]`, which in the input has that extent."""
         size, mode, single = int(self.sizes[which]), self.coordinates, np.float32
@@ -158,7 +164,8 @@ class Resize(Operator):
         """The input indices that each output reads along `axes[which]`, and their weights: [taps, size] each."""
         position = self.positions(which, extent).astype(np.float64)
         if self.interpolation is Interpolation.NEAREST:
-            shift = {Nearest.HALF_UP: 0.5, Nearest.HALF_DOWN: -0.5}.get(self.nearest, 0)
+            half = 0.5 + self.tie_margin
+            shift = {Nearest.HALF_UP: half, Nearest.HALF_DOWN: -half}.get(self.nearest, 0)
             index = (np.floor if self.nearest in (Nearest.FLOOR, Nearest.HALF_UP) else np.ceil)(position + shift)
             return np.clip(index, 0, extent - 1).astype(np.int64)[None], np.ones((1, len(index)))
         scale = self.scales[which] if self.scales else int(self.sizes[which]) / extent
@@ -223,6 +230,29 @@ class Resize(Operator):
             corner = codes.take(row, vertical).take(column, horizontal)
             total = total + corner * _along(vertical, down, codes) * _along(horizontal, across, codes)
         return np.asarray(total + 0.5)
+
+
+@dataclass(frozen=True)
+class DynamicResize(Operator):
+    """A resize whose scales or region are data: float32 [axes] and [axes, 2]. Each replaces the layer's own."""
+
+    layer: Resize
+
+    def infer(self, x: TensorType, scales: TensorType | None, region: TensorType | None) -> TensorType:
+        count = len(self.layer.axes)
+        require(self.layer.divides and (self.layer.region or not region), "the layer takes no such scales or region")
+        for given, shape in ((scales, (count,)), (region, (count, 2))):
+            require(not given or given == FLOAT32.of_shape(shape), f"{given} is not float32{list(shape)}")
+        return self.layer.infer(x)
+
+    def evaluate(self, x: Tensor, scales: Tensor | None, region: Tensor | None) -> Array:
+        layer = replace(self.layer, scales=tuple(scales.array.tolist())) if scales else self.layer
+        layer = replace(layer, region=tuple(map(tuple, region.array.tolist()))) if region else layer
+        try:
+            layer.infer(x.type)
+        except ModelError as error:
+            raise InputError(str(error)) from error
+        return layer.evaluate(x)
 
 
 def _blend(values: Array, axis: int, indices: Array, weights: Array) -> Array:

@@ -19,6 +19,7 @@ from ulna.passes.merge_reshapes import merge_reshapes
 from ulna.passes.merge_tables import merge_tables
 from ulna.passes.recognize_activations import recognize_activations
 from ulna.passes.recognize_normalizations import recognize_normalizations
+from ulna.passes.resize_transposed import resize_transposed
 from ulna.passes.sink_reshapes import sink_reshapes
 from ulna.passes.sink_transposes import sink_transposes
 from ulna.passes.trim_kernels import trim_kernels
@@ -30,6 +31,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     block_layers,
     sink_transposes,
     hoist_transposes,
+    resize_transposed,
     merge_reshapes,
     merge_duplicates,
     merge_clamps,

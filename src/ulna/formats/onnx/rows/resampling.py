@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,14 +16,14 @@ from ulna.formats import terms
 from ulna.formats.onnx.rows.call import Call, row
 from ulna.formats.onnx.rows.movement import distinct_axes
 from ulna.formats.onnx.rows.windows import explicit_window
-from ulna.graph import Dimension, Value, constant, require
+from ulna.graph import Dimension, Symbolic, Value, constant, require
 from ulna.graph.dimensions import product
 from ulna.graph.rewrite import apply
 from ulna.ops.indexing import Gather, Range
-from ulna.ops.layouts import expand_dims, reshape, transpose, unstack
+from ulna.ops.layouts import expand_dims, reshape, stack, transpose, unstack
 from ulna.ops.linear import Convolution
 from ulna.ops.regions import RegionAlign
-from ulna.ops.resize import Coordinates, Interpolation, Nearest, Resize
+from ulna.ops.resize import Coordinates, DynamicResize, Interpolation, Nearest, Resize
 from ulna.ops.unary import Function
 from ulna.ops.windows import Window
 
@@ -48,32 +49,57 @@ _NEAREST = {
 }
 
 
-def _scaled(extent: Dimension, scale: float) -> Dimension:
+_Number: TypeAlias = "float | Value"
+"""Data is a float32 scalar."""
+_POLICIES = {"stretch": None, "not_larger": (min, terms.smaller), "not_smaller": (max, terms.larger)}
+
+
+def _single(number: _Number | Dimension) -> Value:
+    return terms.like(constant(np.float32(0)), number)
+
+
+def _scaled(call: Call, extent: Dimension, scale: _Number) -> Dimension:
     """The floor of the float32 product, which is a formula in the extent where that product is exact."""
-    require(0 < scale < 2**30, "scales must be positive and finite")
-    ratio = Fraction(scale)
-    if ratio.denominator <= 64:
-        return extent * ratio.numerator // ratio.denominator
-    return int(np.float32(int(extent)) * np.float32(scale))
+    if not isinstance(scale, Value):
+        require(0 < scale < 2**30, "scales must be positive and finite")
+        if (ratio := Fraction(scale)).denominator <= 64:
+            return extent * ratio.numerator // ratio.denominator
+    return _floor(call, terms.multiply(_single(extent), scale))
 
 
-def _floats(call: Call, position: int) -> list[float]:
+def _floor(call: Call, number: Value) -> Dimension:
+    return call.sizes.measured(terms.cast(terms.unary(Function.FLOOR, number), np.int64))
+
+
+def _floats(call: Call, position: int) -> list[_Number]:
     value = call.optional(position)
-    return call.array(position).astype(float).ravel().tolist() if value and value.type.size != 0 else []
+    numbers = call.sizes.numbers(value) if value and value.type.size != 0 else []
+    return [terms.cast(_single(n), np.float32) if isinstance(n, Value | Symbolic) else float(n) for n in numbers]
 
 
-def _targets(call: Call, extents: Sequence[Dimension]) -> tuple[Sequence[Dimension], Sequence[float]]:
+def _targets(call: Call, extents: Sequence[Dimension]) -> tuple[Sequence[Dimension], Sequence[_Number]]:
     """The new extents, and the scales if those come first."""
     scales = call.attribute("scales", None) or _floats(call, 1 if call.version < 11 else 2)
     sizes = call.dimensions(3) if call.optional(3) else []
-    pick = call.choice("keep_aspect_ratio_policy", {"stretch": None, "not_larger": min, "not_smaller": max}, "stretch")
+    policy = call.choice("keep_aspect_ratio_policy", _POLICIES, "stretch")
     require(sorted((len(scales), len(sizes))) == [0, len(extents)], f"it needs {len(extents)} scales or sizes")
     if scales:
-        return list(map(_scaled, extents, scales)), scales
-    if not pick:
+        return [_scaled(call, extent, scale) for extent, scale in zip(extents, scales, strict=True)], scales
+    if not policy:
         return sizes, []
-    scale = pick(int(size) / int(extent) for size, extent in zip(sizes, extents, strict=True))
-    return [math.floor(scale * int(extent) + 0.5) for extent in extents], [scale] * len(extents)
+    if all(isinstance(n, int) for n in (*sizes, *extents)):
+        scale = policy[0](int(size) / int(extent) for size, extent in zip(sizes, extents, strict=True))
+        return [math.floor(scale * int(extent) + 0.5) for extent in extents], [scale] * len(extents)
+    ratio = functools.reduce(policy[1], map(terms.divide, map(_single, sizes), extents))
+    return [_floor(call, terms.add(terms.multiply(ratio, n), 0.5)) for n in extents], [ratio] * len(extents)
+
+
+def _known_or_data(numbers: Sequence[_Number], shape: tuple[int, ...]) -> tuple[list[float], Value | None]:
+    """The numbers, or else placeholders and a tensor."""
+    known = [number for number in numbers if not isinstance(number, Value)]
+    if len(known) == len(numbers):
+        return known, None
+    return [1.0] * len(numbers), reshape(stack(list(map(_single, numbers)), 0), shape)
 
 
 @row("Resize", "Upsample")
@@ -91,26 +117,33 @@ def resize(call: Call) -> Value:
         if sizes[which] != x.shape[axis] or (scales and scales[which] != 1) or (region and region[which] != (0, 1))
     ]
     is_image = x.rank > 2 and all(axes[which] > 1 for which in changed)
-    shrinks_by_old_rule = call.version == 10 and any(scale < 1 for scale in scales)
+    interpolation = call.choice("mode", _INTERPOLATIONS)
+    # In opset 10, the direction of a scale decides how the nearest neighbour is found.
+    directions = call.array(1).ravel().tolist() if (call.version, interpolation) == (10, Interpolation.NEAREST) else []
+    if directions and min(directions) < 1 < max(directions):
+        raise UnsupportedError("in opset 10, nearest neighbours cannot shrink one axis and enlarge another")
+    used_scales = [scales[which] for which in changed if scales and coordinates is not Coordinates.ALIGN_CORNERS]
+    factors, given_scales = _known_or_data(used_scales, (-1,))
+    ends, given_region = _known_or_data([end for which in changed if region for end in region[which]], (-1, 2))
     layer = Resize(
-        call.choice("mode", _INTERPOLATIONS),
+        interpolation,
         tuple(axes[which] - is_image for which in changed),
         tuple(sizes[which] for which in changed),
         coordinates,
-        call.choice("nearest_mode", _NEAREST, "ceil" if shrinks_by_old_rule else "floor"),
+        call.choice("nearest_mode", _NEAREST, "ceil" if min(directions, default=1) < 1 else "floor"),
         divides=True,
-        scales=tuple(scales[which] for which in changed if scales and coordinates is not Coordinates.ALIGN_CORNERS),
-        region=tuple(region[which] for which in changed if region),
+        scales=tuple(factors),
+        region=tuple(zip(ends[::2], ends[1::2], strict=True)),
         fill=call.attribute("extrapolation_value", 0.0),
         cubic_coefficient=call.attribute("cubic_coeff_a", -0.75),
         excludes_outside=call.flag("exclude_outside"),
         antialias=call.flag("antialias"),
     )
-    if shrinks_by_old_rule and layer.interpolation is Interpolation.NEAREST and max(scales) > 1:
-        raise UnsupportedError("in opset 10, nearest neighbours cannot shrink one axis and enlarge another")
     if not changed:
         return x
-    return terms.channels_first(apply(layer, terms.channels_last(x))) if is_image else apply(layer, x)
+    x = terms.channels_last(x) if is_image else x
+    y = apply(DynamicResize(layer), x, given_scales, given_region) if given_scales or given_region else apply(layer, x)
+    return terms.channels_first(y) if is_image else y
 
 
 @row("RoiAlign")
