@@ -43,7 +43,8 @@ def lower_attention(context: Context, node: Node, operator: Attention) -> View:
         sink.cast(np.float32),
         fallback,
     )
-    return primitive.expand(context)
+    is_small = all(isinstance(n, int) and 0 < n <= LARGEST_HEAD for n in (query.shape[3], width))
+    return context.emit(primitive) if is_small and isinstance(primitive.group, int) else primitive.expand(context)
 
 
 def _operand(context: Context, x: Value) -> View:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from ulna.backends.cpu.kernels import winograd
+from ulna.backends.cpu.kernels.attention import emit_attention
 from ulna.backends.cpu.kernels.block_product import emit_block_product, emit_round_runs
 from ulna.backends.cpu.kernels.convolution import ConvolutionKernel
 from ulna.backends.cpu.kernels.depthwise import DepthwiseKernel
@@ -14,6 +15,7 @@ from ulna.backends.cpu.kernels.matrix_product import emit_matrix_product
 from ulna.backends.cpu.kernels.procedures import emit_find, emit_scan, emit_scatter
 from ulna.backends.cpu.kernels.selection import emit_sort, emit_suppress
 from ulna.backends.cpu.recipes.portable import Recipes
+from ulna.lowering.attention import Attend
 from ulna.lowering.block_product import BlockProduct, RoundRuns
 from ulna.lowering.matrix_product import MatrixProduct
 from ulna.lowering.primitives import Convolution, Depthwise, Map, Primitive, RaggedReduce, Reduce
@@ -57,6 +59,8 @@ def _emit(kernel: Kernel, primitive: Primitive, recipes: Recipes, by_rows: bool)
             return emit_sort(kernel, primitive)
         case Suppress():
             return emit_suppress(kernel, primitive)
+        case Attend():
+            return emit_attention(kernel, primitive, by_rows=by_rows)
         case MatrixProduct():
             return emit_matrix_product(kernel, primitive, by_rows=by_rows)
         case BlockProduct():

@@ -1,0 +1,195 @@
+"""Attention for a block of queries, which lie along the lanes of a few vectors.
+
+Both products then broadcast single numbers of the keys and values from where they lie, so only the block's queries
+are packed, and the softmax never combines the lanes of a vector. On the stack, the queries are [depth, queries],
+the scores [keys, queries], and the sums [value depth, queries].
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ulna.backends.cpu.ir import INT32, Index, Pointer, Value, Variable, concatenate
+from ulna.backends.cpu.kernels.attention.workspace import FLOAT32, Workspace, folded, zipped
+from ulna.backends.cpu.kernels.kernel import Kernel
+from ulna.backends.cpu.kernels.render import Position, Renderer
+from ulna.backends.cpu.recipes.portable import Recipes
+from ulna.lowering.expression import Expression, walk
+
+KEYS = 48
+"""In a block: whole tiles on every target, and few enough that rows of a cache with wide strides stay in L1."""
+
+
+def width(recipes: Recipes) -> int:
+    """The queries in a block."""
+    return recipes.lanes * (4 if recipes.registers // recipes.lanes == 8 else 2)
+
+
+def _tile_height(recipes: Recipes) -> int:
+    """Rows of sums that fit into the registers beside one row of queries or weights."""
+    return 8 if recipes.registers * recipes.lanes >= 12 * width(recipes) else 6
+
+
+def emit(space: Workspace, sequence: Index, head: Index, first: Index, end: Index) -> None:
+    """The queries from `first` to `end`. If they are fewer than a block, it takes in earlier ones and drops them."""
+    kernel, lanes = space.kernel, width(space.kernel.recipes)
+    block = _Block(space, sequence, head, end - lanes, lanes)
+    block.pack_queries()
+    with kernel.loop(0, space.pitch) as row:
+        (space.sums + row * lanes).store(kernel.constant(0, FLOAT32, lanes))
+    highest, total = map(Variable, space.start(block.position()))
+    keys, values = space.caches(sequence, head)
+
+    starts, ends = space.visible_keys(block.position())
+    earliest, all_from, all_until, latest = (
+        folded(bounds, combine).cast(kernel.index_type)
+        for bounds in (starts, ends)
+        for combine in (Value.minimum, Value.maximum)
+    )
+    with kernel.loop(earliest, latest, KEYS, may_be_empty=True) as key:
+        count = (latest - key).minimum(KEYS)
+        block_values = values + key * space.value_stride
+        block.score(keys + key * space.key_stride, block_values, count)
+        block.adjust(key, count)
+        if starts.lanes > 1 or ends.lanes > 1:
+            with kernel.when((all_from > key) | (all_until < count + key)):
+                block.hide(key, count, starts, ends)
+        block.accumulate(block_values, count, block.weigh(count, highest, total))
+
+    # The queries are done with, so their room takes the sums with one row for each query.
+    _transpose(kernel, lambda row, at, n: (space.sums + (row * lanes + at)).load(n), space.pitch, lanes, space.queries)
+    space.scores.store(total.value)
+    with kernel.loop(first, end) as query:
+        lane = query - block.first
+        space.store(sequence, head, query, space.queries + lane * space.pitch, (space.scores + lane).load())
+
+
+@dataclass
+class _Block:
+    space: Workspace
+    sequence: Index
+    head: Index
+    first: Index
+    lanes: int
+
+    def position(self, key: Index = 0) -> Position:
+        coordinates = {0: self.sequence, 1: self.head, 2: self.first} | ({3: key} if key else {})
+        return Position(self.space.kernel, coordinates, 2, self.lanes)
+
+    def row(self, query: Index, column: Index, count: int) -> Position:
+        """Along the last axis, for one of the block's queries."""
+        return Position(self.space.kernel, {0: self.sequence, 1: self.head, 2: self.first + query, 3: column}, 3, count)
+
+    def pack_queries(self) -> None:
+        space, primitive = self.space, self.space.primitive
+
+        def scaled(query: Index, column: Index, count: int) -> Value:
+            numbers: Value = self.row(query, column, count).address(primitive.query).load(count) * primitive.scale
+            return numbers
+
+        _transpose(space.kernel, scaled, self.lanes, space.depth, space.queries)
+
+    def score(self, keys: Pointer, values: Pointer, count: Value) -> None:
+        space, kernel = self.space, self.space.kernel
+        height = _tile_height(kernel.recipes)
+        with kernel.loop(0, count, height) as first:
+            rows = space.tile_of_keys(keys, values, first, height, count)
+            sums = [Variable(kernel.constant(0, FLOAT32, self.lanes)) for _ in rows]
+            for start, length in kernel.stretches(space.depth, 4):
+                for step in (start + offset for offset in range(length)):
+                    self._multiply_add(sums, space.queries + step * self.lanes, [row + step for row in rows])
+            for row, total in enumerate(sums):
+                (space.scores + (first + row) * self.lanes).store(total.value)
+
+    def adjust(self, first: Index, count: Value) -> None:
+        """Apply the primitive's expression for a score. A mask with a row for each query is transposed first."""
+        score = self.space.primitive.score
+        if score.function == "result":
+            return
+        masks = {
+            node: self._transposed(node, first, count)
+            for node in walk(score)
+            if node.function == "load" and node.detail.view.strides[2] != 0 and node.dtype.name in ("float32", "bool")
+        }
+        for key, slot in self._scores(count):
+            loaded = {node: (mask + key * self.lanes).load(self.lanes).cast(node.dtype) for node, mask in masks.items()}
+            slot.store(Renderer(self.position(first + key), slot.load(self.lanes), loaded)(score).splat(self.lanes))
+
+    def _transposed(self, mask: Expression, first: Index, count: Value) -> Pointer:
+        def entries(query: Index, key: Index, length: int) -> Value:
+            return Renderer(self.row(query, first + key, length))(mask).splat(length).cast(FLOAT32)
+
+        target = self.space.allocate(KEYS * self.lanes)
+        _transpose(self.space.kernel, entries, self.lanes, count, target)
+        return target
+
+    def hide(self, first: Index, count: Value, starts: Value, ends: Value) -> None:
+        """For a block of keys that not all of the queries see whole."""
+        for key, slot in self._scores(count):
+            number = self.space.kernel.index(first + key).cast(INT32)
+            slot.store(((starts <= number) & (ends > number)).select(slot.load(self.lanes), -math.inf))
+
+    def weigh(self, count: Value, highest: Variable, total: Variable) -> Value:
+        """Turn the scores into weights. Returns the factor by which the earlier sums shrink."""
+        space, kernel, before, lanes = self.space, self.space.kernel, highest.value, 2 * self.lanes
+        # Two keys at a time, as one key's chain of operations is too long to keep the processor busy.
+        (space.scores + count * self.lanes).store(kernel.constant(-math.inf, FLOAT32, self.lanes))
+        found = Variable(concatenate([before, before]))
+        for _, slot in self._scores(count, 2):
+            found.value = space.larger(found.value, slot.load(lanes))
+        highest.value = after = folded(found.value, space.larger, self.lanes)
+        shrinkage, added = space.weight(before - after), Variable(kernel.constant(0, FLOAT32, self.lanes))
+        for _, slot in self._scores(count, 2):
+            slot.store(weights := space.weight(slot.load(lanes) - concatenate([after, after])))
+            added.value += folded(weights, operator.add, self.lanes)
+        total.value = total.value.intrinsic("fmuladd", shrinkage, added.value)
+        return shrinkage
+
+    def accumulate(self, values: Pointer, count: Value, shrinkage: Value) -> None:
+        space, kernel = self.space, self.space.kernel
+        for first, height in kernel.stretches(space.value_depth, _tile_height(kernel.recipes)):
+            slots = [space.sums + (first + row) * self.lanes for row in range(height)]
+            sums = [Variable(slot.load(self.lanes) * shrinkage) for slot in slots]
+            for key in _in_pairs(kernel, count):
+                value = values + first + key * space.value_stride
+                self._multiply_add(sums, space.scores + key * self.lanes, [value + row for row in range(height)])
+            for slot, total in zip(slots, sums, strict=True):
+                slot.store(total.value)
+
+    def _multiply_add(self, sums: Sequence[Variable], vector: Pointer, numbers: Sequence[Pointer]) -> None:
+        factors = vector.load(self.lanes)
+        for total, number in zip(sums, numbers, strict=True):
+            total.value = number.load().intrinsic("fmuladd", factors, total.value)
+
+    def _scores(self, count: Value, step: int = 1) -> Iterator[tuple[Index, Pointer]]:
+        with self.space.kernel.loop(0, count, step) as key:
+            yield key, self.space.scores + key * self.lanes
+
+
+def _in_pairs(kernel: Kernel, count: Value) -> Iterator[Index]:
+    """A loop that is unrolled once."""
+    with kernel.loop(0, count & -2, 2, may_be_empty=True) as first:
+        yield from (first, first + 1)
+    with kernel.when((count & 1).differs(0)):
+        yield count - 1
+
+
+def _transpose(
+    kernel: Kernel, load: Callable[[Index, Index, int], Value], rows: int, columns: Index, target: Pointer
+) -> None:
+    """Store a matrix as [columns, rows]. `load(row, column, count)` reads it, and the rows fill whole vectors."""
+    lanes = kernel.recipes.lanes
+    with kernel.loop(0, rows, lanes) as first:
+        for stretch in kernel.sweep(columns, 1 if isinstance(columns, int) and columns < 4 else 4):
+            parts = [load(first + row, stretch.start, stretch.width) for row in range(lanes)]
+            if stretch.width == 1:
+                turned = [kernel.gather(parts)]
+            else:
+                a, b, c, d = (concatenate(parts[row::4]) for row in range(4))
+                halves = zip(zipped(a, b, 1), zipped(c, d, 1), strict=True)
+                turned = [column for upper, lower in halves for column in zipped(upper, lower, 2)]
+            for column, vector in enumerate(turned):
+                (target + ((stretch.start + column) * rows + first)).store(vector)
