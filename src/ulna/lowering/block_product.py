@@ -5,7 +5,8 @@ The layout is the same for every target, so a gather can read an embedding from 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from ulna.graph import Shape
 from ulna.lowering.expression import Expression, coordinate, load
-from ulna.lowering.primitives import Primitive, Reduce
+from ulna.lowering.primitives import Primitive, Reduce, Repeat, Routine, Task
 from ulna.lowering.views import View
 from ulna.ops.blocks import Blocks
 from ulna.records import Array
@@ -29,7 +30,7 @@ class Panels(NamedTuple):
 
     blocks: Blocks
     words: View
-    """uint32, each with 8 or 4 consecutive codes of one row."""
+    """uint32, each with as many consecutive codes of one row as it holds."""
     scales: View
     zero_points: View | None
 
@@ -51,8 +52,11 @@ class Panels(NamedTuple):
             return load(first, *zip((row / PANEL, index, row & PANEL - 1), view.shape, view.strides, strict=True))
 
         place = ((column & per_word - 1) * blocks.bits).cast(np.uint32)
-        code = (entry(self.words, column / per_word) >> place & (1 << blocks.bits) - 1).cast(np.int32)
-        if blocks.levels:
+        word = entry(self.words, column / per_word)
+        code = (word >> place & (1 << blocks.bits) - 1).cast(np.int32)
+        if blocks.bits == 32:
+            number = word.bitcast(np.float32)
+        elif blocks.levels:
             levels = View.of_array(np.array(blocks.levels, np.float32))
             number = load(levels.index(0, 0).broadcast(shape), (code, len(blocks.levels), 1))
         elif self.zero_points:
@@ -111,3 +115,16 @@ class BlockProduct(Primitive):
         )
         inputs = self.input.slice(1, 0, self.blocks.depth).expand(1, shape[1])
         return Reduce(self.output, self.expression, load(inputs) * weight, shape[2:], "add")
+
+
+def as_reductions(routine: Sequence[Task | Repeat]) -> Routine:
+    """The routine without the primitives of this module."""
+    plain: Routine = []
+    for item in routine:
+        if not isinstance(item, Task):
+            plain.append(replace(item, body=as_reductions(item.body)))
+        elif isinstance(item.primitive, BlockProduct):
+            plain.append(replace(item, primitive=item.primitive.as_reduce()))
+        elif not isinstance(item.primitive, RoundRuns):
+            plain.append(item)
+    return plain

@@ -28,6 +28,7 @@ class Blocks(Record):
     It takes three tensors: uint8 codes of [rows, blocks, bytes], with the first code of a byte in its lowest bits;
     float scales of [rows, blocks]; and optional zero points of the same shape, in uint8 or a float type.
     An element is scale * (code - zero point), and the zero point is `middle` by default. The last block is padded.
+    A code of 32 bits is a float32, and has no zero point.
     """
 
     depth: int
@@ -37,15 +38,25 @@ class Blocks(Record):
     """If given, the number that each 4-bit code stands for, in place of its distance from a zero point."""
 
     def __post_init__(self) -> None:
-        require(self.bits in (4, 8), f"codes have 4 or 8 bits, not {self.bits}")
+        require(self.bits in (4, 8, 32), f"codes have 4, 8 or 32 bits, not {self.bits}")
         require(self.size > 0 and self.size % 8 == 0, f"the block size must be a multiple of 8, not {self.size}")
         require(self.depth > 0, "a row must not be empty")
         require(not self.levels or (self.bits, len(self.levels)) == (4, 16), "levels are for the 16 codes of 4 bits")
+
+    @classmethod
+    def by_rows(cls, depth: int, bits: int) -> Blocks:
+        """With one block for each row."""
+        return cls(depth, depth + -depth % 32, bits)
 
     @property
     def count(self) -> int:
         """In a row."""
         return -(-self.depth // self.size)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether a code is a number of steps."""
+        return self.bits < 32 and not self.levels
 
     @property
     def middle(self) -> int:
@@ -67,7 +78,7 @@ class Blocks(Record):
             fits = zero_points.shape == scales.shape and (
                 zero_points.dtype == np.uint8 or _is_narrow_float(zero_points)
             )
-            require(fits and not self.levels, f"the zero points {zero_points} do not fit {codes}")
+            require(fits and self.is_linear, f"the zero points {zero_points} do not fit {codes}")
         require(int(codes.shape[0]) > 0, "the matrix has no rows")
         return int(codes.shape[0])
 
@@ -80,12 +91,13 @@ class Blocks(Record):
 
     def decode(self, rows: slice | Array, codes: Tensor, scales: Tensor, zero_points: Tensor | None) -> Array:
         """Some rows of the matrix, in float32."""
-        numbers = unpack_codes(codes.array[rows], self.bits)
-        if self.levels:
-            numbers = np.array(self.levels, np.float32)[numbers]
+        if self.bits == 32:
+            numbers = codes.array[rows].copy().view(np.float32)
+        elif self.levels:
+            numbers = np.array(self.levels, np.float32)[unpack_codes(codes.array[rows], self.bits)]
         else:
             origins = zero_points.array[rows][..., None].astype(np.float32) if zero_points else self.middle
-            numbers = numbers.astype(np.float32) - origins
+            numbers = unpack_codes(codes.array[rows], self.bits).astype(np.float32) - origins
         numbers *= scales.array[rows][..., None].astype(np.float32)
         return numbers.reshape(*numbers.shape[:-2], self.count * self.size)[..., : self.depth]
 
@@ -160,7 +172,7 @@ class BlockDense(Operator):
             not bias or (_is_narrow_float(bias) and assume_equal(bias.shape, (outputs,))),
             f"a bias of {bias} does not fit {outputs} channels",
         )
-        require(not (self.rounds_input and self.blocks.levels), "a rounded input cannot meet codes that have levels")
+        require(self.blocks.is_linear or not self.rounds_input, "a rounded input needs codes that count steps")
         return x.with_shape((*x.shape[:-1], outputs))
 
     def evaluate(
@@ -186,12 +198,24 @@ def _rounded(x: Array, run: int) -> Array:
     return rounded.reshape(*x.shape[:-1], runs.shape[-2] * run)[..., : x.shape[-1]]
 
 
+def block_matrix(blocks: Blocks, codes: Array, scales: Array, zero_points: Array | None) -> Value:
+    """From an int8 or uint8 code for each element, and scales and zero points that broadcast to [rows, blocks]."""
+    offset, shape = blocks.middle if codes.dtype == np.int8 else 0, (len(codes), blocks.count)
+    origins = np.asarray(0 if zero_points is None else zero_points, np.float32) + offset
+    tensors = [blocks.pack(codes.view(np.uint8) + np.uint8(offset)), np.broadcast_to(scales, shape)]
+    if np.any(origins != blocks.middle):
+        is_code = np.array_equal(origins, np.clip(np.rint(origins), 0, 255))
+        tensors.append(np.broadcast_to(origins, shape).astype(np.uint8 if is_code else np.float32))
+    return apply(BlockMatrix(blocks), *(constant(np.ascontiguousarray(tensor)) for tensor in tensors))
+
+
 def quantize_blocks(weights: Array, blocks: Blocks) -> tuple[Value, Value]:
     """Constant codes and scales for a matrix of finite floats, with the default zero point.
 
     Each block's element of largest magnitude takes the lowest code, which has no counterpart above the zero point,
     so a scale may be negative. Scales are float16 where that type has the range.
     """
+    require(blocks.is_linear, "weights are quantized to codes that count steps")
     grouped = _in_blocks(weights.astype(np.float32), blocks.size)
     require(np.isfinite(grouped).all(), "weights that are not finite cannot be quantized")
     scales = np.take_along_axis(grouped, np.abs(grouped).argmax(-1, keepdims=True), -1) / -blocks.middle
@@ -214,5 +238,5 @@ def block_dense(
 ) -> Value:
     """A dense layer from float weights of [outputs, depth], which it quantizes. With no block size, by whole rows."""
     depth = weights.shape[1]
-    blocks = Blocks(depth, block_size or depth + -depth % 32, bits)
+    blocks = Blocks(depth, block_size, bits) if block_size else Blocks.by_rows(depth, bits)
     return apply(BlockDense(blocks, rounds_input), x, *quantize_blocks(weights, blocks), None, bias)

@@ -17,6 +17,7 @@ from ulna.passes.merge_clamps import merge_clamps
 from ulna.passes.merge_duplicates import merge_duplicates
 from ulna.passes.merge_reshapes import merge_reshapes
 from ulna.passes.merge_tables import merge_tables
+from ulna.passes.pack_embeddings import pack_embeddings
 from ulna.passes.recognize_activations import recognize_activations
 from ulna.passes.recognize_normalizations import recognize_normalizations
 from ulna.passes.resize_transposed import resize_transposed
@@ -28,6 +29,7 @@ from ulna.passes.widen_floats import widen_floats
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
     # Take away what stands between the operators that later passes look for.
     drop_identities,
+    pack_embeddings,
     block_layers,
     sink_transposes,
     hoist_transposes,

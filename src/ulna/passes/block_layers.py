@@ -5,6 +5,7 @@ from __future__ import annotations
 from ulna.graph import Graph, Node, Value, constant
 from ulna.graph.rewrite import apply, rewrite
 from ulna.ops.blocks import BlockDense, BlockGather, BlockMatrix
+from ulna.ops.elementwise import UNBOUNDED
 from ulna.ops.indexing import Gather
 from ulna.ops.layouts import transpose
 from ulna.ops.linear import Dense, MatMul
@@ -28,9 +29,10 @@ def _matrix(value: Value, *, transposed: bool) -> tuple[BlockMatrix, list[Value 
 
 def _merge(node: Node, _: Uses) -> Value | None:
     operator = node.operator
-    if operator in (Dense(), MatMul()) and len(node.inputs) <= 3:
+    if isinstance(operator, Dense | MatMul) and operator.bounds == UNBOUNDED:
         x, weights, *bias = node.operands
-        if x.dtype == weights.dtype and (found := _matrix(weights, transposed=isinstance(operator, MatMul))):
+        is_plain = all(value.element == weights.element for value in (x, *bias, node.output))
+        if is_plain and (found := _matrix(weights, transposed=isinstance(operator, MatMul))):
             return apply(BlockDense(found[0].blocks), x, *found[1], *bias)
     elif isinstance(operator, Gather) and not operator.batch_rank:
         table, indices = node.operands

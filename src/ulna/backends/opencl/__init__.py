@@ -40,12 +40,13 @@ class OpenclBackend(Backend):
     def supports(self, node: Node) -> Support:
         from ulna.backends.opencl.compiler import require_supported
         from ulna.lowering.attention import without_attention
+        from ulna.lowering.block_product import as_reductions
         from ulna.lowering.lower import lower_alone
 
         if self._missing:
             return Support(self._missing)
         try:
-            require_supported(without_attention(lower_alone(node)), self.device)
+            require_supported(without_attention(as_reductions(lower_alone(node))), self.device)
         except UndecidableError:
             pass
         except UnsupportedError as error:

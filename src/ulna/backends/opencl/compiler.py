@@ -19,6 +19,7 @@ from ulna.errors import UnsupportedError
 from ulna.graph import Graph
 from ulna.graph.dimensions import bounds
 from ulna.lowering.attention import without_attention
+from ulna.lowering.block_product import as_reductions
 from ulna.lowering.context import decline_unless
 from ulna.lowering.expression import Expression, walk
 from ulna.lowering.fusion import fuse
@@ -78,7 +79,7 @@ def require_supported(routine: Routine, device: Device) -> None:
 def compile_graph(graph: Graph, device: Device, choose: Callable[[Primitive], Tiling]) -> DevicePlan:
     for value in (*graph.inputs, *graph.outputs):
         value.type.static_shape  # noqa: B018  Raises UndecidableError before any work is done.
-    routine = fuse(without_attention(lower(graph)))
+    routine = fuse(without_attention(as_reductions(lower(graph))))
     require_supported(routine, device)
     compilation = Compilation(routine, device)
     plan = compilation.plan(compilation.launches(routine, choose))

@@ -156,6 +156,11 @@ class StoredTensor:
             array = self.blocks.dequantize(array, scales, zero_points)
         return Value(self.type, self.name, self.index, data=array)
 
+    def packed(self) -> Value | None:
+        """A blockwise matrix, in the form that layers read without expanding it."""
+        blocks = self.blocks
+        return blocks.packed(self.codes(), *self.block_parameters(blocks), self._bits) if blocks else None
+
     def codes(self) -> Array:
         """A constant's stored values, one to an element."""
         with reading():
@@ -180,9 +185,12 @@ class StoredTensor:
     def _dtype(self) -> np.dtype[Any]:
         return as_dtype(_PACKED[self.type_name][0] if self.type_name in _PACKED else self.type_name)
 
+    @property
+    def _bits(self) -> int:
+        return _PACKED[self.type_name][1] if self.type_name in _PACKED else 8 * self._dtype.itemsize
+
     def _elements(self, count: int) -> Array:
-        dtype = self._dtype
-        bits = _PACKED[self.type_name][1] if self.type_name in _PACKED else 8 * dtype.itemsize
+        dtype, bits = self._dtype, self._bits
         require(8 * len(self.content) >= count * bits, f"the tensor {self.name!r} has too few bytes for {self.type}")
         if bits < 8:
             return weights.unpack(self.content, count, bits, dtype)

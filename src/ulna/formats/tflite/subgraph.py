@@ -34,7 +34,7 @@ class SubgraphTranslator(Translator[int]):
     def stored(self, key: int) -> Value:
         tensor = self.flow.tensor(key)
         # Every layer that reads a tensor without a type is refused, so any value will do for it.
-        return constant(np.float32(0)) if tensor.refusal else tensor.constant()
+        return constant(np.float32(0)) if tensor.refusal else tensor.packed() or tensor.constant()
 
     def refusal(self, layer: Layer[int]) -> str | None:
         if layer.source.operator not in ROWS:

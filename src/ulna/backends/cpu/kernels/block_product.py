@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ulna.backends.cpu.ir import INT32, Index, Pointer, Value, Variable, smaller
+from ulna.backends.cpu.kernels.dense import LINE_BYTES, PREFETCH_BYTES, fetch_ahead
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel
 from ulna.backends.cpu.kernels.render import Position, Renderer
 from ulna.backends.cpu.recipes.blocks import look_up_level, run_dot
@@ -32,12 +33,9 @@ CHUNK_BYTES = 18 << 10
 """The most unpacked weights. A tile's inputs and totals need the rest of the level 1 cache."""
 STREAMED_ROWS = 2
 """A tile of at most this many rows takes them one at a time, from the packed weights."""
-PREFETCH_BYTES = 3072
-"""How far ahead of a streamed row the codes are fetched. A processor's own prefetcher stops at the end of a page."""
 PREFETCH_ROWS = 24
 """The next chunk has been fetched by the time that this many rows have met the present one."""
 MEMORY_BYTES_PER_CYCLE = 6
-_LINE = 64
 _ROUNDER = 1.5 * 2**23
 """Adding this leaves the nearest whole number in a float32's low bits."""
 
@@ -70,7 +68,7 @@ def emit_block_product(kernel: Kernel, primitive: BlockProduct) -> Extent:
 
 def _on_stack(kernel: Kernel, dtype: DType, count: int) -> Pointer:
     with kernel.at_entry():
-        return kernel.pointer(f"alloca [{count * dtype.itemsize} x i8], align {_LINE}", dtype)
+        return kernel.pointer(f"alloca [{count * dtype.itemsize} x i8], align {LINE_BYTES}", dtype)
 
 
 class _Product(ABC):
@@ -81,7 +79,8 @@ class _Product(ABC):
     ) -> None:
         self.kernel, self.primitive, self.inputs, self.blocks = kernel, primitive, inputs, primitive.blocks
         self.lanes, (self.height, self.vectors) = kernel.recipes.lanes, tile
-        self.run, self.words_per_run = self.blocks.run, self.blocks.run * self.blocks.bits // 32
+        self.run = self.blocks.run if self.blocks.bits < 32 else 8  # Keeps the prefetches of a run few.
+        self.words_per_run = self.run * self.blocks.bits // 32
         self.runs = math.ceil(self.blocks.depth / self.run)
         chunks = math.ceil(self.runs * self.run * PANEL * unpacked.itemsize / CHUNK_BYTES)
         self.chunk = math.ceil(self.runs / chunks)
@@ -187,20 +186,19 @@ class _Product(ABC):
 
     def _fetch_ahead(self, panel: Index, number: Index) -> None:
         words, run_bytes = self.words(panel, number).to(np.uint8), 4 * self.words_per_run * PANEL
-        for line in range(0, run_bytes, _LINE):
-            (words + (PREFETCH_BYTES + line)).prefetch()
+        fetch_ahead(words, run_bytes)
         self._fetch_parameters(panel, number, PREFETCH_BYTES // run_bytes + 2)
 
     def _fetch_parameters(self, panel: Index, number: Index, blocks_ahead: int) -> None:
         for view in filter(None, (self.primitive.scales, self.primitive.zero_points)):
-            for line in range(0, PANEL, _LINE // view.dtype.itemsize):
+            for line in range(0, PANEL, LINE_BYTES // view.dtype.itemsize):
                 (self.parameters(view, panel, number) + (blocks_ahead * PANEL + line)).prefetch()
 
     def fetch_next_chunk(self, following: Pointer) -> None:
         """For each run of a tile: a little of the codes, or else unpacking would wait for all of them."""
         visits = PREFETCH_ROWS // self.height * PANEL // (self.vectors * self.lanes)
         pace = math.ceil(4 * self.words_per_run * PANEL / visits)
-        for line in range(0, pace, _LINE):
+        for line in range(0, pace, LINE_BYTES):
             (following.to(np.uint8) + self.ahead.value + line).prefetch()
         self.ahead.value += pace
 
@@ -318,6 +316,8 @@ class _FloatProduct(_Product):
         kernel, bits, zero_points = self.kernel, self.blocks.bits, self.primitive.zero_points
         words = (self.words(panel, number) + word * PANEL + first).load(self.lanes)
         places = range(0, 32, bits)
+        if bits == 32:
+            return iter([words.bitcast(np.float32)])
         if not zero_points and not self.blocks.levels:  # With its top bit flipped, a code is a signed number.
             signed = (words ^ sum(self.blocks.middle << place for place in places)).cast(INT32)
             return ((signed << 32 - bits - place >> 32 - bits).cast(np.float32) for place in places)

@@ -19,7 +19,7 @@ from ulna.graph import Element, Node, Quantization, Value, constant, require
 from ulna.graph.dimensions import assume_equal, ceiling_divide
 from ulna.graph.rewrite import apply, apply_many
 from ulna.graph.types import DType, is_float
-from ulna.ops.blocks import BlockMatrix, Blocks
+from ulna.ops.blocks import Blocks, block_matrix
 from ulna.ops.cast import Cast
 from ulna.ops.dynamic_range import DynamicQuantize
 from ulna.ops.elementwise import Convert
@@ -81,6 +81,7 @@ class Scaling:
 
     def dequantize(self, codes: Value, dtype: DType = FLOAT32) -> Value:
         is_narrow = codes.dtype.name in NIBBLE_TYPES
+        require(codes.dtype == (self.zero_point or codes).dtype, f"the zero point is not {codes.dtype}")
         packs = (is_narrow or self.block) and dtype == self.scale.dtype
         if packs and (matrix := packed_matrix(codes, self, 4 if is_narrow else 8)):
             return matrix
@@ -110,8 +111,8 @@ class Scaling:
         return apply(Cast(Element(dtype), saturates=True), steps)
 
 
-def _in_bytes(nibbles: Value) -> Value:
-    return constant(sizes.known(nibbles).astype(np.int8 if nibbles.dtype.name == "int4" else np.uint8))
+def _in_bytes(codes: Value) -> Value:
+    return constant(sizes.known(codes).astype(np.int8 if codes.dtype.name.startswith("int") else np.uint8, copy=False))
 
 
 def packed_matrix(codes: Value, scaling: Scaling, bits: int) -> Value | None:
@@ -119,33 +120,32 @@ def packed_matrix(codes: Value, scaling: Scaling, bits: int) -> Value | None:
     scale, zero_point, block = scaling.scale, scaling.zero_point, scaling.block
     if codes.rank != 2 or codes.dtype.itemsize != 1 or block % 8 or not is_constant(codes, scale, zero_point):
         return None
-    require(codes.dtype == (zero_point or codes).dtype, f"the zero point is not {codes.dtype}")
     # Without blocks, a scale serves a whole line of the other axis.
-    axis = 0 if scale.type.size == 1 else normalized_axis(scaling.axis, 2) if block else 1 - scaling.axis % 2
+    axis = (
+        0
+        if scale.type.size == 1
+        else normalized_axis(scaling.axis, 2)
+        if block
+        else 1 - normalized_axis(scaling.axis, 2)
+    )
     depth, rows = int(codes.shape[axis]), int(codes.shape[1 - axis])
-    if not depth * rows or block > 2 * depth or codes.dtype == bool:
+    if not depth * rows or block > 2 * depth or codes.dtype == bool or scale.dtype.itemsize > 4:
         return None
-    blocks = Blocks(depth, block or depth + -depth % 32, bits)
-    offset = blocks.middle if codes.dtype.name.startswith("int") else 0
+    blocks = Blocks(depth, block, bits) if block else Blocks.by_rows(depth, bits)
 
     def by_rows(array: Array) -> Array:
         return array if axis else array.T
 
-    def for_each_block(parameter: Array) -> Array:
-        if parameter.size > 1:
-            parameter = by_rows(parameter) if block else parameter[:, None]
-            require(parameter.shape == (rows, blocks.count), f"the scale or zero point does not fit {codes.type}")
-        return np.ascontiguousarray(np.broadcast_to(parameter, (rows, blocks.count)))
+    def for_each_block(parameter: Value) -> Array:
+        array = sizes.known(parameter)
+        if array.size == 1:
+            return array.reshape(())
+        array = by_rows(array) if block else array[:, None]
+        require(array.shape == (rows, blocks.count), f"{parameter.type} does not fit the blocks of {codes.type}")
+        return array
 
-    def unsigned(array: Array) -> Array:
-        return array.astype(np.int8 if offset else np.uint8).view(np.uint8) + np.uint8(offset)
-
-    zero_points = unsigned(sizes.known(zero_point) if zero_point else np.zeros(1))
-    tensors = (
-        blocks.pack(by_rows(unsigned(sizes.known(codes)))),
-        *map(for_each_block, (sizes.known(scale), zero_points)),
-    )
-    matrix = apply(BlockMatrix(blocks), *map(constant, tensors))
+    zero_points = for_each_block(zero_point) if zero_point else None
+    matrix = block_matrix(blocks, by_rows(_in_bytes(codes).tensor.array), for_each_block(scale), zero_points)
     return matrix if axis else transpose(matrix, (1, 0))
 
 
