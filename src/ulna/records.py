@@ -29,7 +29,7 @@ class Record:
         Record.classes.add(cls, cls.__name__)
 
     def stored_fields(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _field_names(type(self))}
+        return {name: getattr(self, name) for name in _field_names(type(self))}  # type: ignore[arg-type]
 
     @classmethod
     def from_stored_fields(cls, fields: dict[str, Any]) -> Self:

@@ -33,7 +33,7 @@ READ_FOR_OTHER_INPUTS = (  # Than those in the table of cases: with no bias, or 
 )
 REFUSED = "FullyConnected.quantSpec"
 OF_REFUSED_OPERATORS = (
-    "Stablehlo.*|ConcatEmbeddings|LSHProjection|Call|SkipGram|EmbeddingLookupSparse|Hashtable|Random|ReduceWindow|"
+    "Stablehlo.*|ConcatEmbeddings|LSHProjection|Call|SkipGram|EmbeddingLookupSparse|Hashtable|ReduceWindow|"
     "Bucketize|FakeQuant"
 )
 

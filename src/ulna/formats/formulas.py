@@ -19,7 +19,7 @@ from ulna.errors import InputError
 from ulna.graph import Dimension, Node, Symbolic, Value, constant
 from ulna.graph.dimensions import UndecidableError, bounds, ceiling_divide, maximum, minimum
 from ulna.graph.rewrite import apply
-from ulna.graph.types import DType, is_float
+from ulna.graph.types import DType, is_float, name_of
 from ulna.ops.cast import Cast
 from ulna.ops.elementwise import Arithmetic, Binary, Clamp
 from ulna.ops.extents import Extents
@@ -226,7 +226,7 @@ _REDUCTIONS = {
 
 
 def _is_small(value: Value) -> bool:
-    plain = value.dtype.name in _EXACT_TYPES and not value.quantization
+    plain = name_of(value.dtype) in _EXACT_TYPES and not value.quantization
     return plain and value.type.is_static and value.type.size <= _MOST_ENTRIES
 
 

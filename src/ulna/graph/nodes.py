@@ -162,7 +162,7 @@ class Attribution:
 
     def of(self, results: _Results) -> _Results:
         """Give the sources to the new nodes behind the results, in subgraphs too, that have none yet."""
-        values: Sequence[Value | None] = [results] if isinstance(results, Value) else results or ()
+        values: Any = [results] if isinstance(results, Value) else results or ()
         pending, seen = [value.producer for value in values if value], set()
         while pending:
             if (node := pending.pop()) and node.serial_number > self._start and node not in seen:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,6 +17,12 @@ from ulna.graph.dimensions import Dimension, Shape, Symbolic, assume_at_least, a
 from ulna.records import Array, Record, as_dtype
 
 DType: TypeAlias = np.dtype[Any]
+
+
+@functools.cache
+def name_of(dtype: DType) -> str:
+    """NumPy works the name out each time, and `require` builds its messages whether or not they are needed."""
+    return str(dtype)
 
 
 def is_float(dtype: DType) -> bool:
@@ -147,7 +154,7 @@ class Element(Record):
         return TensorType(self, tuple(shape))
 
     def __str__(self) -> str:
-        return f"{self.dtype} with {self.quantization}" if self.quantization else self.dtype.name
+        return f"{self.dtype} with {self.quantization}" if self.quantization else name_of(self.dtype)
 
 
 FLOAT32 = Element(np.dtype(np.float32))
@@ -184,7 +191,7 @@ class TensorType(Record):
     def size(self) -> Dimension:
         return product(self.shape)
 
-    @property
+    @cached_property
     def is_static(self) -> bool:
         return not any(isinstance(extent, Symbolic) for extent in self.shape)
 
@@ -201,4 +208,4 @@ class TensorType(Record):
         return TensorType(self.element, tuple(shape))
 
     def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+        return f"{name_of(self.dtype)}{list(self.shape)}"

@@ -11,8 +11,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ulna.graph import Element, Operator, Shape, State, Tensor, TensorType, Value, constant, placeholder, require
-from ulna.graph.dimensions import broadcast, product
+from ulna.graph import (
+    Dimension,
+    Element,
+    Operator,
+    Shape,
+    State,
+    Tensor,
+    TensorType,
+    Value,
+    constant,
+    placeholder,
+    require,
+)
+from ulna.graph.dimensions import assume_at_least, broadcast, product
 from ulna.graph.rewrite import apply
 from ulna.graph.types import DType, is_float
 from ulna.ops.cast import Cast
@@ -29,6 +41,7 @@ ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 ROUNDS = 20
 PARITY = 0x1BD11BDA
 _INT32, _INT64, _FLOAT32 = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.float32)
+STATE_TYPE = Element(_INT64).of_shape([2])
 
 
 @dataclass(frozen=True)
@@ -63,7 +76,7 @@ class Threefry(Operator):
 
 def new_state() -> State:
     """Two counters of runs. The first starts anywhere. The second starts at zero, for layers with a seed."""
-    before = placeholder(Element(_INT64).of_shape([2]), "random state")
+    before = placeholder(STATE_TYPE, "random state")
     return State(before, _with(Arithmetic.ADD, before, 1), np.zeros(2, np.int64), is_entropy=True)
 
 
@@ -107,10 +120,10 @@ def bernoulli(key: Value, probabilities: Value, dtype: DType) -> Value:
     return _cast(apply(Compare(Relation.LESS), uniform(key, wide.shape, wide.dtype), wide), dtype)
 
 
-def categorical(key: Value, logits: Value, count: int, dtype: DType) -> Value:
+def categorical(key: Value, logits: Value, count: Dimension, dtype: DType) -> Value:
     """[batch, count] classes, from the logarithms of their weights, [batch, classes]."""
     require(logits.rank == 2 and is_float(logits.dtype), f"{logits.type} is not a matrix of floats")
-    require(count >= 0 and dtype in (_INT32, _INT64), f"cannot draw {count} classes as {dtype}")
+    require(assume_at_least(count, 0) and dtype in (_INT32, _INT64), f"cannot draw {count} classes as {dtype}")
     batch, classes = logits.shape
     shares = _cast(apply(Softmax(1), logits if logits.dtype == np.float64 else _cast(logits, _FLOAT32)), _FLOAT32)
     totals = reshape(apply(CumulativeSum(1), shares), (batch, 1, classes))

@@ -17,7 +17,8 @@ from ulna.formats.onnx.about import data_files as data_files
 from ulna.formats.onnx.about import optional_inputs as optional_inputs
 from ulna.formats.onnx.about import read_metadata as read_metadata
 from ulna.formats.onnx.calls import check_calls
-from ulna.formats.onnx.scope import Library, Scope
+from ulna.formats.onnx.library import Library
+from ulna.formats.onnx.scope import Scope
 from ulna.formats.onnx.storage import Storage
 from ulna.graph import Dimension, Graph, Symbolic, TensorType, Value
 from ulna.ops import random

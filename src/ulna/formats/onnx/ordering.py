@@ -9,7 +9,7 @@ from ulna.errors import ModelError
 from ulna.formats.translation import Layer
 
 
-def in_order(layers: Sequence[Layer[str]], given: Iterable[str]) -> list[Layer[str]]:
+def sorted_layers(layers: Sequence[Layer[str]], given: Iterable[str]) -> list[Layer[str]]:
     """The file's order, except that a layer waits for those that compute its inputs. `given` need no layer."""
     unwritten = {name for layer in layers for name in layer.outputs if name}.difference(given)
     waiting: defaultdict[str, list[tuple[Layer[str], set[str]]]] = defaultdict(list)

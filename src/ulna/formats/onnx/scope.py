@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TypeProto
-from onnx.defs import OpSchema
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, OperatorSetIdProto, TypeProto
 
 from ulna.errors import Error, ModelError, UnsupportedError
 from ulna.formats import terms
 from ulna.formats.axes import OpenAxes
 from ulna.formats.listing import Listing
 from ulna.formats.onnx import file, randomness
-from ulna.formats.onnx.ordering import in_order
+from ulna.formats.onnx.library import Library, domain_of, operator_of, schema_of
+from ulna.formats.onnx.ordering import sorted_layers
 from ulna.formats.onnx.rows import ROWS, UNOFFICIAL, Call
-from ulna.formats.onnx.storage import Storage
 from ulna.formats.sizes import SizeTable
 from ulna.formats.translation import Layer, Translator
 from ulna.graph import Graph, Source, TensorType, Value, constant, require
@@ -32,34 +30,6 @@ _REFUSED_FAMILIES = {
     "sequences": ("Sequence", "ConcatFromSequence", "SplitToSequence"),
     "optionals": ("Optional",),
 }
-
-
-@dataclass(frozen=True)
-class Library:
-    """What gives a node its meaning: the version of each domain, the model's own functions, and its tensors."""
-
-    opsets: Mapping[str, int]
-    functions: Mapping[tuple[str, str, str], FunctionProto]
-    storage: Storage
-    depth: int = 0
-    """How many graphs and function calls lie around the node."""
-
-    @classmethod
-    def of(cls, model: ModelProto, storage: Storage) -> Library:
-        functions = {(function.domain, function.name, function.overload): function for function in model.functions}
-        return cls(_versions(model.opset_import), functions, storage)
-
-    def nested(self, imports: Iterable[OperatorSetIdProto] = ()) -> Library:
-        return replace(self, opsets={**self.opsets, **_versions(imports)}, depth=self.depth + 1)
-
-    def function(self, node: NodeProto) -> FunctionProto | None:
-        return self.functions.get((node.domain, node.op_type, node.overload))
-
-    def captured_names(self, node: NodeProto) -> list[str]:
-        return file.captured_names(node) + [randomness.STATE] * randomness.draws(node, self.function)
-
-    def schema(self, node: NodeProto) -> OpSchema | None:
-        return None if _domain(node.domain) else _schema(str(node.op_type), self.opsets.get("", 0))
 
 
 class Scope(Translator[str]):
@@ -82,14 +52,14 @@ class Scope(Translator[str]):
         self.declared = {info.name: info for info in (*graph.value_info, *graph.output)}
         layers = [
             Layer(
-                Source(str(node.name), _operator(node), index),
+                Source(str(node.name), operator_of(node), index),
                 [name or None for name in (*node.input, *library.captured_names(node))],
                 [name or None for name in node.output],
                 node,
             )
             for index, node in zip(positions or range(len(graph.node)), graph.node, strict=True)
         ]
-        self.layers = in_order(layers, [*values, *self.tensors])
+        self.layers = sorted_layers(layers, [*values, *self.tensors])
 
     def outputs(self, listing: Listing | None = None, *, resumed: bool = False) -> list[Value]:
         """The outputs of the model's main graph, of which a part may be left for run time."""
@@ -169,12 +139,12 @@ class Scope(Translator[str]):
                 return "training is not supported"
             if not (schema and (schema.has_function or schema.has_context_dependent_function)):
                 return "Ulna does not have this operator"
-        if _domain(layer.content.domain) or name == "SimplifiedLayerNormalization":  # ONNX Runtime's, with no domain.
+        if domain_of(layer.content.domain) or name == "SimplifiedLayerNormalization":  # ONNX Runtime's, with no domain.
             return None
         opset, newest = self.library.opsets.get("", 0), min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
         if not schema:
             return None if name in UNOFFICIAL else f"opset {opset} does not have this operator"
-        oldest = _schema(name, OLDEST_OPSET)
+        oldest = schema_of(name, OLDEST_OPSET)
         if opset > newest or (oldest and schema.since_version < oldest.since_version):
             return f"opset {opset} is not supported, only {OLDEST_OPSET} to {newest}"
         unknown = [attribute.name for attribute in layer.content.attribute if attribute.name not in schema.attributes]
@@ -305,23 +275,3 @@ def _type_message(value: Value | None) -> TypeProto:
         return TypeProto()
     shape = [extent if isinstance(extent, int) else str(extent) for extent in value.shape]
     return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype), shape)
-
-
-@functools.lru_cache(1024)
-def _schema(name: str, opset: int) -> OpSchema | None:
-    try:
-        return onnx.defs.get_schema(name, min(max(opset, 0), onnx.defs.onnx_opset_version()))
-    except onnx.defs.SchemaError:
-        return None
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
-def _versions(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
-    return {_domain(entry.domain): entry.version for entry in imports}
-
-
-def _operator(node: NodeProto) -> str:
-    return f"{node.domain}.{node.op_type}" if _domain(node.domain) else str(node.op_type)

@@ -18,6 +18,16 @@ from ulna.formats.tflite.file import StoredTensor, Subgraph
 from ulna.formats.tflite.splices import join_splices
 from ulna.formats.translation import Layer
 from ulna.graph import require
+from ulna.ops import random
+
+RANDOM_STATE = "\0random state"
+"""The name of the variable that every layer which draws random numbers advances."""
+
+
+class _RandomState(StoredTensor):
+    """Declares that variable, which the file does not."""
+
+    type, refusal, is_variable = random.STATE_TYPE, None, False
 
 
 @dataclass(frozen=True)
@@ -99,6 +109,10 @@ class Flow:
                 if handle in self.handles:
                     variable = Variable(self.tensor(value), needs_value=operator == "READ_VARIABLE")
                     touched[0] = self._declare(self.handles[handle], variable)
+            case "RANDOM_UNIFORM" | "RANDOM_STANDARD_NORMAL" | "MULTINOMIAL", _, _:
+                inputs.append(None)
+                tensor = _RandomState(self.subgraph, "random state", -1, None)
+                touched.append(self._declare(RANDOM_STATE, Variable(tensor, needs_value=False)))
             case "IF", [_, *arguments], _:
                 chosen = options(tflite.IfOptions)
                 effects = self._calls((chosen.ThenSubgraphIndex, chosen.ElseSubgraphIndex), arguments, outputs)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ulna.errors import UnsupportedError
 from ulna.formats.listing import Listing
-from ulna.formats.tflite.flow import Flow, Variable
+from ulna.formats.tflite.flow import RANDOM_STATE, Flow, Variable
 from ulna.formats.tflite.subgraph import relabelled, require_addressable, run_flow
 from ulna.graph import Graph, State, Value, constant, require
 from ulna.graph.dimensions import assume_equal
@@ -32,7 +32,7 @@ def with_state(
     outputs, after = run_flow(flow, inputs, initial | carried, wanted, batch, listing)
     uses = Graph([*inputs.values(), *carried.values()], [*outputs, *after.values()]).uses
     return outputs, [
-        State(before, _fitted(name, after[name], before), initial[name].tensor.array)
+        State(before, _fitted(name, after[name], before), initial[name].tensor.array, name == RANDOM_STATE)
         for name, before in carried.items()
         if uses[before]
     ]
@@ -50,6 +50,8 @@ def _initial_values(flow: Flow, batch: int) -> dict[str, Value]:
                 require(not variable.needs_value, f"the variable {name!r} is read before it has a value")
                 values[name] = _cleared(variable, batch)
         if part is not flow:
+            if RANDOM_STATE in part.variables:
+                raise UnsupportedError("random numbers are not supported in the subgraph of a CALL_ONCE")
             values = run_flow(part, {}, values, [], 1)[1]
     return {name: _computed(values[name]) for name in flow.variables}
 

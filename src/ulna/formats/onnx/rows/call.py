@@ -3,36 +3,51 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import onnx
-from onnx import NodeProto
+from onnx import GraphProto, NodeProto
 from onnx.defs import OpSchema
 
 from ulna.errors import UnsupportedError
 from ulna.formats import sizes
 from ulna.formats.onnx.file import NIBBLE_TYPES
+from ulna.formats.onnx.library import Library
 from ulna.formats.sizes import SizeTable
 from ulna.formats.translation import Parameters
-from ulna.graph import Value, require
+from ulna.graph import Graph, Value, require
 from ulna.graph.dimensions import UndecidableError
 from ulna.records import Array
 from ulna.registry import Registry
-
-if TYPE_CHECKING:
-    from ulna.formats.onnx.scope import Scope
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
 _READERS_OF_NIBBLES = ("DequantizeLinear", "GatherBlockQuantized", "Identity", "Reshape", "Transpose")
 
 
+class Surroundings(Protocol):
+    """What a row may ask of the `Scope` that translates the graph around its node."""
+
+    library: Library
+    sizes: SizeTable
+    unrounded: dict[Value, Value]
+
+    def expand(self, call: Call) -> Sequence[Value | None]: ...
+
+    def inline(self, graph: GraphProto, values: Mapping[str, Value], *, is_body: bool = False) -> list[Value]: ...
+
+    def branch(self, graph: GraphProto, values: Mapping[str, Value], inputs: Sequence[Value]) -> Graph: ...
+
+    def subgraph(self, inputs: Sequence[Value]) -> AbstractContextManager[Callable[[Sequence[Value]], Graph]]: ...
+
+
 @dataclass(frozen=True)
 class Call(Parameters):
     """One node of the file, with its inputs translated."""
 
-    scope: Scope
+    scope: Surroundings
     node: NodeProto
     schema: OpSchema | None
     """None for an operator that is not the standard's."""

@@ -1,4 +1,4 @@
-"""ONNX's random operators: their distributions, and when they repeat."""
+"""The random operators: their distributions, and when they repeat."""
 
 import math
 
@@ -7,6 +7,7 @@ import pytest
 
 import ulna
 from support.onnx_files import build
+from support.tflite_files import Layer, Tensor, constant, options, write
 from ulna.graph import Element, Graph, placeholder
 from ulna.graph.rewrite import apply
 from ulna.ops.random import Threefry
@@ -139,3 +140,23 @@ def test_bad_attributes_are_refused(body, problem):
 def test_a_bad_seed_is_refused(seed):
     with pytest.raises(ulna.Error, match="seed must be"):
         loaded("y = RandomNormalLike (x)", seed=seed)
+
+
+@pytest.mark.parametrize("seed", [0, 3])
+def test_tflite(seed):
+    settings, shape = options("Random", seed2=seed), constant([2, 2000], "int32")
+    logits = constant(np.log([[0.25, 0.75]]), "float32")
+    source = write(
+        Layer("RANDOM_UNIFORM", [shape], [u := Tensor("float32", (2, 2000))], settings),
+        Layer("RANDOM_STANDARD_NORMAL", [shape], [g := Tensor("float32", (2, 2000))], settings),
+        Layer("MULTINOMIAL", [logits, constant(2000, "int32")], [m := Tensor("int32", (1, 2000))], settings),
+        Layer("CAST", [m], [classes := Tensor("float32", (1, 2000))]),
+        Layer("CONCATENATION", [u, g, classes], [Tensor("float32", (5, 2000), name="y")], options("Concatenation")),
+    )
+    model = ulna.load(source, backends=["cpu"], seed=1)
+    first, second, other = (each.run({})["y"] for each in (model, model, ulna.load(source)))
+    assert_follows(first[:2], lambda x: x)
+    assert_follows(first[2:4], lambda x: (1 + math.erf(x / math.sqrt(2))) / 2)
+    assert abs(first[4].mean() - 0.75) < 0.05
+    assert_independent(*first, *second)
+    assert np.array_equal(first, other) == bool(seed)
