@@ -160,3 +160,9 @@ def test_tflite(seed):
     assert abs(first[4].mean() - 0.75) < 0.05
     assert_independent(*first, *second)
     assert np.array_equal(first, other) == bool(seed)
+
+
+def test_both_sides_of_a_comparison_draw_the_same_numbers():
+    model = loaded("n = RandomNormalLike (x) y = Add (x, n)", "cpu", seed=None)
+    comparison = ulna.compare(model, ZEROS[:50])
+    assert len(comparison.layers) == 2 and not comparison.first_divergence

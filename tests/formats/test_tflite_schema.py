@@ -31,6 +31,7 @@ READ_FOR_OTHER_INPUTS = (  # Than those in the table of cases: with no bias, or 
     "Conv2D.quantizedBiasType TransposeConv.quantizedBiasType RNN.asymmetricQuantizeInputs "
     "BidirectionalSequenceRNN.asymmetricQuantizeInputs BidirectionalSequenceLSTM.asymmetricQuantizeInputs"
 )
+READ_FOR_RANDOM_NUMBERS = "Random.seed Random.seed2"  # No case can match LiteRT's numbers: see test_random.py.
 REFUSED = "FullyConnected.quantSpec"
 OF_REFUSED_OPERATORS = (
     "Stablehlo.*|ConcatEmbeddings|LSHProjection|Call|SkipGram|EmbeddingLookupSparse|Hashtable|ReduceWindow|"
@@ -94,7 +95,9 @@ def test_every_option_is_accounted_for(monkeypatch):
         if name.endswith("Options") and not re.fullmatch(f"({OF_REFUSED_OPERATORS})Options", name)
         for field in fields - read[name]
     }
-    assert unread <= set(" ".join([*WITHOUT_EFFECT.values(), READ_FOR_OTHER_INPUTS, REFUSED]).split())
+    assert unread <= set(
+        " ".join([*WITHOUT_EFFECT.values(), READ_FOR_OTHER_INPUTS, READ_FOR_RANDOM_NUMBERS, REFUSED]).split()
+    )
     assert not [
         name
         for name in ROWS
