@@ -94,3 +94,8 @@ def test_rows_stay_rows(tmp_path, shape, table, expected):
     else:
         np.testing.assert_array_equal(read_numbers(path, spec), numbers.reshape(expected), strict=False)
         assert read_numbers(path, spec).shape == expected
+
+
+def test_a_heading_with_a_number_is_not_skipped_in_silence(run):
+    assert "line 1: this is taken for a heading" in run("x,7\n1,2\n3,4").err
+    assert not run("x1,x2\n1,2\n3,4").err

@@ -64,6 +64,8 @@ def _body(path: Path) -> list[_Line]:
         line = _Line(path, number, text)
         if line.words and (lines or not _is_heading(line)):
             lines.append(line)
+        elif re.search(r"[,;|\t]\s*[-+]?[\d.]+\s*([,;|\t]|$)", text):  # It might be a row with a bad first cell.
+            note(f"{path}, line {number}: this is taken for a heading")
     return lines
 
 
@@ -103,7 +105,8 @@ def _rows(lines: Sequence[_Line]) -> list[_Line]:
         _check(line)
     if not any("]" in line.text for line in lines):
         return list(lines)
-    rows, pending = [], []
+    rows: list[_Line] = []
+    pending: list[str] = []
     for line in lines:
         *closed, rest = line.text.split("]")
         for text in closed:

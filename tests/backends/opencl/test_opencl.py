@@ -207,3 +207,10 @@ def test_only_a_processor_that_pocl_misnames_is_renamed(driver, found, lanes, ex
         )
     )
     assert (vendor.value, name.value) == (found, expected)
+
+
+def test_rusticl_without_its_variable_is_named(monkeypatch):
+    rusticl = SimpleNamespace(name="rusticl", get_devices=list)
+    monkeypatch.setattr(pytest.importorskip("pyopencl"), "get_platforms", lambda: [rusticl])
+    monkeypatch.delenv("RUSTICL_ENABLE", raising=False)
+    ulna_command("devices").assert_refused("RUSTICL_ENABLE")

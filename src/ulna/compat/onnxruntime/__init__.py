@@ -1,6 +1,5 @@
 """In place of `onnxruntime`."""
 
-import ulna
 from ulna.compat.onnxruntime.description import ModelMetadata, NodeArg
 from ulna.compat.onnxruntime.errors import (
     EPFail,
@@ -60,7 +59,7 @@ def get_available_providers() -> list[str]:
 
 
 def get_build_info() -> str:
-    return f"ORT Build Info: Ulna {ulna.__version__}, in place of ONNX Runtime {__version__}"
+    return f"ORT Build Info: Ulna, in place of ONNX Runtime {__version__}"
 
 
 def get_device() -> str:
