@@ -18,7 +18,11 @@ class MatrixProduct(Primitive):
 
     left: View
     right: View
-    """Its columns are contiguous."""
+    """It is contiguous along its rows, or else along the depth."""
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.right.strides[-1] not in (0, 1) and self.right.strides[-2] == 1
 
     def as_reduce(self) -> Reduce:
         """The same, for a backend that has no kernel for it. This form also takes any strides and any type."""

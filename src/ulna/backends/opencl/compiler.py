@@ -109,7 +109,7 @@ class Compilation:
             if isinstance(item, Repeat):
                 launches.append(LaunchLoop(item.index, int(item.count), self.launches(item.body, choose)))
             else:
-                primitive = with_fewest_axes(item.primitive) if isinstance(item.primitive, Map) else item.primitive
+                primitive = _restated(item.primitive)
                 launches.append(self.launch(Task(primitive, item.sources), choose(primitive)))
         return tuple(launches)
 
@@ -134,6 +134,12 @@ class Compilation:
             raise UnsupportedError(f"the model needs a buffer of {size} bytes, more than {self.device.name} allows")
         source = library.prelude(kernels, self.device) + kernels
         return DevicePlan(source, blocks, (), (), tuple(launches), self.layout.status, tuple(self._problems))
+
+
+def _restated(primitive: Primitive) -> Primitive:
+    if isinstance(primitive, MatrixProduct) and primitive.output.shape[-2] == 1:
+        return primitive.as_reduce()  # One row has too few results to fill a device, unless teams share them.
+    return with_fewest_axes(primitive) if isinstance(primitive, Map) else primitive
 
 
 def _largest_block(device: Device) -> int:

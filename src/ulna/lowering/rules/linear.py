@@ -40,6 +40,7 @@ from ulna.records import Array
 
 _FLOAT32, _INT32, _INT64 = map(np.dtype, (np.float32, np.int32, np.int64))
 _MOST_PIECES = 64
+_MOST_ROWS_TRANSPOSED = 12
 
 
 @lowers(Convolution, TransposedConvolution, Dense, MatMul)
@@ -281,9 +282,10 @@ def _reach(dtype: DType, zero_points: Array | None) -> int:
 def _multiply_matrices(context: Context, left: View, right: View, output: View) -> None:
     *batch, rows, columns = output.shape
     depth = left.shape[-1]
-    # With a vector on either side each element is used once, and a tile has nothing to keep in registers.
-    is_tiled = output.dtype == _FLOAT32 and 1 not in (rows, columns)
-    if is_tiled and right.strides[-1] != 1:
+    is_tiled = output.dtype == _FLOAT32 and columns != 1
+    # A transposed operand is turned again for each tile of rows. Open rows may be few, unless the product is square.
+    has_few_rows = rows <= _MOST_ROWS_TRANSPOSED if isinstance(rows, int) else rows != columns
+    if is_tiled and right.strides[-1] != 1 and not (right.strides[-2] == 1 and has_few_rows):
         right = context.map(right.shape, load(right))
     left, right = left.broadcast((*batch, rows, depth)), right.broadcast((*batch, depth, columns))
     matrix_product = MatrixProduct(output, result(output.dtype), left, right)

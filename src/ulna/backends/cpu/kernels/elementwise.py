@@ -15,6 +15,7 @@ from ulna.backends.cpu.formulas import FUNCTIONS
 from ulna.backends.cpu.ir import BOOL, INT32, Index, Value, Variable, is_real
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel
 from ulna.backends.cpu.kernels.render import Position, Renderer
+from ulna.backends.cpu.kernels.strided import is_short, is_unit, load_transposed, store_interleaved
 from ulna.graph import Dimension, Shape
 from ulna.graph.dimensions import bounds, ceiling_divide, product
 from ulna.graph.types import DType, code_range
@@ -25,6 +26,10 @@ from ulna.lowering.views import View
 
 UNROLLED_TERMS = 9
 """A reduction of at most this many terms, such as a small pooling window, has no loop."""
+TRANSPOSED_BLOCK = 64
+"""A transposing map comes back to each line of its source, so it works on only this many at a time."""
+COSTLIEST_TRANSPOSED = 64
+"""A tile repeats the expression's code, and beyond this the arithmetic hides the loads anyway."""
 BLOCK_TERMS = 256
 """The most terms that a lane adds up in float32. Beyond that, the sums of such blocks are added in float64."""
 
@@ -39,13 +44,90 @@ def emit_map(kernel: Kernel, primitive: Map, *, by_rows: bool) -> Extent:
     output, expression = primitive.output, primitive.expression
     axes = _axes(output.shape, 0, [output], [expression], by_rows)
     nest = _Nest(kernel, axes, _lanes(kernel, axes[-1].extent, [expression]))
+    operations = product(output.shape) * _cost(expression)
+    if _interleaves(primitive, axes[by_rows:]):
+        nest = _Nest(kernel, axes[:-1], _fitted(kernel.recipes.lanes, axes[-2].extent))
+        _emit_interleaving(nest, primitive, axes[-1])
+        return nest.extent(operations, "interleaving map")
+    if across := _contiguous_in_source(expression, axes):
+        _emit_transposing(kernel, primitive, axes, across, by_rows=by_rows)
+        return replace(nest.extent(operations, "transposing map"), grain=4 if across is axes[0] else 1)
     for outer in nest.outer_loops():
         invariants = Renderer(Position(kernel, outer))
         for node in _independent_of(nest.inner.number, expression):
             invariants(node)
         for position in nest.inner_loop(outer):
             position.store(output, Renderer(position, values=dict(invariants.values))(expression))
-    return nest.extent(product(output.shape) * _cost(expression), "map")
+    return nest.extent(operations, "map")
+
+
+def _interleaves(primitive: Map, axes: Sequence[Axis]) -> bool:
+    """Whether the last axis is too short for a vector, as an image's colours are, and the one before it will do."""
+    if len(axes) < 2 or axes[-1].extent not in (2, 3):
+        return False
+    (pixels, _), (channels, count) = axes[-2:]
+    loads = [node for node in walk(primitive.expression) if node.function == "load"]
+    are_plain = all(not node.arguments and is_short(node.detail.view.strides[pixels]) for node in loads)
+    return are_plain and (primitive.output.strides[pixels], primitive.output.strides[channels]) == (count, 1)
+
+
+def _emit_interleaving(nest: _Nest, primitive: Map, channels: Axis) -> None:
+    for outer in nest.outer_loops():
+        for position in nest.inner_loop(outer):
+            places = ({**position.coordinates, channels.number: channel} for channel in range(channels.extent))
+            planes = (Renderer(replace(position, coordinates=place))(primitive.expression) for place in places)
+            store_interleaved(position.address(primitive.output), [plane.splat(position.lanes) for plane in planes])
+
+
+def _transposed_loads(expression: Expression, inner: Axis, across: Axis) -> list[Expression]:
+    loads = (node for node in walk(expression) if node.function == "load" and not node.arguments)
+    return [
+        n
+        for n in loads
+        if n.detail.view.strides[across.number] == 1 and not is_unit(n.detail.view.strides[inner.number])
+    ]
+
+
+def _contiguous_in_source(expression: Expression, axes: Sequence[Axis]) -> Axis | None:
+    """An outer axis along which a load is contiguous that is not so along the inner one, if tiles would pay."""
+    *outer, inner = axes
+    if bounds(inner.extent)[1] < 4 or _cost(expression) > COSTLIEST_TRANSPOSED:
+        return None
+    long = (axis for axis in outer if bounds(axis.extent)[1] >= 4)
+    return next((axis for axis in long if _transposed_loads(expression, inner, axis)), None)
+
+
+def _emit_transposing(kernel: Kernel, primitive: Map, axes: Sequence[Axis], across: Axis, *, by_rows: bool) -> None:
+    """Tiles of a few indices of `across` by a vector of the inner axis."""
+    inner, rows = axes[-1], (kernel.first_row, kernel.end_row)
+    loads = _transposed_loads(primitive.expression, inner, across)
+    is_narrow = all(node.dtype.itemsize < 4 for node in loads)
+    lanes = _fitted(max(kernel.recipes.lanes, 8 * is_narrow), inner.extent)
+    height = _fitted(min(8 if is_narrow else 4, lanes), across.extent)
+
+    def strips() -> Iterator[tuple[Index, int]]:
+        if across is axes[0] and by_rows:  # A band's buffer holds no other rows.
+            yield from ((rows[0] + some.start, some.width) for some in kernel.sweep(rows[1] - rows[0], height))
+        else:
+            span = rows if across is axes[0] else None
+            yield from ((some.start, some.width) for some in kernel.sweep(kernel.size(across.extent), height, span))
+
+    def tile(corner: dict[int, Index], count: int, lanes: int) -> None:
+        position = Position(kernel, corner, inner.number, lanes)
+        views = (node.detail.view for node in loads)
+        lines = [load_transposed(position.address(view), position.lane_stride(view), lanes, count) for view in views]
+        for offset, values in enumerate(zip(*lines, strict=True)):
+            line = replace(position, coordinates=corner | {across.number: corner[across.number] + offset})
+            renderer = Renderer(line, values=dict(zip(loads, values, strict=True)))
+            line.store(primitive.output, renderer(primitive.expression))
+
+    others = [axis for axis in axes[:-1] if axis is not across]
+    length, is_long = kernel.size(inner.extent), bounds(inner.extent)[1] > 2 * TRANSPOSED_BLOCK
+    for outer in _loops(kernel, others, None if across is axes[0] else rows, unrolled=False):
+        for block in kernel.blocks(length, TRANSPOSED_BLOCK) if is_long else [None]:
+            for first, count in strips():
+                for stretch in kernel.sweep(length, lanes, block):
+                    tile(outer | {across.number: first, inner.number: stretch.start}, count, stretch.width)
 
 
 def emit_reduce(kernel: Kernel, primitive: Reduce, *, by_rows: bool) -> Extent:
@@ -158,7 +240,7 @@ def _vectorizes_across(operand: Expression, kept: Axis, reduced: Axis) -> bool:
     if reduced.extent == 1 or kept.extent == 1:
         return reduced.extent != 1
     strides = [(view.strides[kept.number], view.strides[reduced.number]) for view in loaded_views(operand)]
-    beside, across = (sum(pair[side] not in (0, 1) for pair in strides) for side in range(2))
+    beside, across = (sum(not is_unit(pair[side]) for pair in strides) for side in range(2))
     return across < beside
 
 
@@ -174,11 +256,11 @@ def _combine(combiner: Combiner, total: Value, term: Value) -> Value:
     return combined
 
 
-def _reduced_loops(
+def _loops(
     kernel: Kernel, axes: Sequence[Axis], span: Span | None = None, *, unrolled: bool = True
 ) -> Iterator[dict[int, Index]]:
     """The first axis runs over `span`, if there is one."""
-    axes = [axis for axis in axes if axis.extent != 1]
+    axes = [axis for axis in axes if axis.extent != 1 or (span and axis is axes[0])]
     terms = product([axis.extent for axis in axes])
     if unrolled and not span and isinstance(terms, int) and 0 < terms <= UNROLLED_TERMS:
         for indices in itertools.product(*(range(axis.extent) for axis in axes)):
@@ -195,7 +277,7 @@ def _total_beside(position: Position, primitive: Reduce, reduced: Sequence[Axis]
     kernel = position.kernel
 
     def terms(outer: dict[int, Index], axes: Sequence[Axis], span: Span | None) -> Iterator[Value]:
-        for inner in _reduced_loops(kernel, axes, span):
+        for inner in _loops(kernel, axes, span):
             at = Position(kernel, {**position.coordinates, **outer, **inner}, position.lane_axis, position.lanes)
             yield Renderer(at)(primitive.operand)
 
@@ -209,7 +291,7 @@ def _total_across(position: Position, primitive: Reduce, reduced: Sequence[Axis]
     identity, numbers = _identity(kernel, combiner, operand.dtype, lanes), kernel.lane_numbers(lanes, INT32)
 
     def terms(outer: dict[int, Index], axes: Sequence[Axis], span: Span | None) -> Iterator[Value]:
-        for inner in _reduced_loops(kernel, axes[:-1], span):
+        for inner in _loops(kernel, axes[:-1], span):
             for stretch in kernel.sweep(kernel.size(last.extent), lanes, span if len(axes) == 1 else None):
                 coordinates = {**position.coordinates, **outer, **inner, last.number: stretch.start}
                 term = Renderer(Position(kernel, coordinates, last.number, stretch.width))(operand)
@@ -243,7 +325,7 @@ def _total(kernel: Kernel, primitive: Reduce, reduced: Sequence[Axis], terms: Te
     if cut < 0 or combiner != "add" or dtype != np.float32:
         return combined({}, reduced, None)
     total = Variable(kernel.constant(0, np.float64, lanes))
-    for outer in _reduced_loops(kernel, reduced[:cut], unrolled=False):
+    for outer in _loops(kernel, reduced[:cut], unrolled=False):
         for span in kernel.blocks(kernel.size(reduced[cut].extent), room):
             total.value += combined(outer, reduced[cut:], span).cast(np.float64)
     return total.value.cast(dtype)

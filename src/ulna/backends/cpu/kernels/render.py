@@ -11,6 +11,7 @@ import numpy as np
 from ulna.backends.cpu.formulas import applied, operation
 from ulna.backends.cpu.ir import BOOL, INT32, Index, Pointer, Value
 from ulna.backends.cpu.kernels.kernel import Kernel
+from ulna.backends.cpu.kernels.strided import is_unit, load_strided, load_unit_strided
 from ulna.graph import Shape
 from ulna.graph.types import DType
 from ulna.lowering import expansion
@@ -102,10 +103,10 @@ class Renderer:
                 start += index.cast(kernel.index_type) * kernel.size(step)
             else:
                 varying.append((index, extent, kernel.size(step)))
-        if not varying and stride in (0, 1):
-            return start.load(position.lanes if stride else 1)
-        if not varying and stride == -1:
-            return (start + (1 - position.lanes)).load(position.lanes).shuffle(range(position.lanes)[::-1])
+        if not varying:
+            if isinstance(stride, Value) and is_unit(access.view.strides[position.lane_axis or 0]):
+                return load_unit_strided(start, stride, position.lanes)
+            return load_strided(start, stride, position.lanes)
         if len(varying) == 1 and varying[0][1:] == (256, 1) and stride == 0 and node.dtype.name in ("int8", "uint8"):
             found = kernel.recipes.look_up_bytes(start, varying[0][0].cast(np.uint8))
             if found:
