@@ -15,3 +15,8 @@ def test_a_folder_gives_a_table_and_a_chart(tmp_path):
     assert "| Model, 1 thread(s) | Ulna | LiteRT | Speed-up |" in table
     assert re.search(r"^\| a<b\.tflite \| [\d.]+ \| [\d.]+ \| [\d.]+x \|$", table, re.MULTILINE)
     assert "a<b.tflite" in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
+
+
+def test_frames_are_prepared_alike_on_both_sides():
+    command = [sys.executable, ROOT / "benchmarks/frames.py", "--seconds=0", "--cases", "6"]
+    assert "| nv12, stretch | 224x224 nchw, imagenet | " in subprocess.check_output(command, text=True)

@@ -14,8 +14,10 @@ from ulna.loading import load
 from ulna.runtime import Model, Placement, TensorSpec
 
 if TYPE_CHECKING:
-    from ulna import builder, compute
+    from ulna import builder, compute, vision
     from ulna.insight import compare, inspect, profile, watch
+    from ulna.quantization import quantize
+    from ulna.vision.preprocessing import preprocess
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,16 +37,21 @@ __all__ = [
     "export",
     "inspect",
     "load",
+    "preprocess",
     "profile",
+    "quantize",
     "save",
+    "vision",
     "watch",
 ]
 
 
 def __getattr__(name: str) -> Any:
     """These import every operator, which a program that only runs a cached model never needs."""
-    if name in ("builder", "compute"):
+    if name in ("builder", "compute", "vision"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in ("compare", "inspect", "profile", "watch"):
         return getattr(importlib.import_module(f"{__name__}.insight"), name)
+    if module := {"quantize": "quantization", "preprocess": "vision.preprocessing"}.get(name):
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,8 +13,8 @@ from support import REFUSALS
 from support.cases import control
 from support.tflite_files import Layer, Subgraph, Tensor, build, constant, litert, options, pack, record, write
 from ulna import formats
-from ulna.formats.metadata import Labels, Metadata, Normalization
 from ulna.formats.tflite.metadata import read_metadata
+from ulna.graph.metadata import Labels, Metadata, Normalization
 
 
 def floats(*shape, name=""):

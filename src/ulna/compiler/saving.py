@@ -39,7 +39,7 @@ def save(
     shapes = checked_shapes(shapes or {})
     original = metadata = source_path = None
     if isinstance(source, Graph):
-        graph = fix_shapes(source, shapes)
+        graph, metadata = fix_shapes(source, shapes), source.metadata
     else:
         data, source_path = read_source(source)
         graph = import_graph(data, source_path, shapes, signature)

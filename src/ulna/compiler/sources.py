@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from ulna.formats import Shapes
 from ulna.formats.external import ExternalFiles
 from ulna.formats.listing import Listing
 from ulna.graph import Graph, Symbolic
+from ulna.graph.metadata import Metadata, PostProcess
 from ulna.graph.rewrite import specialize
 from ulna.guard import guarded
 
@@ -29,6 +32,35 @@ def read_source(source: Any) -> tuple[memoryview, Path | None]:
         return system.map_file(source), Path(source)
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {os.fspath(source)}: {getattr(error, 'strerror', error)}") from error
+
+
+def described_graph(source: Any, shapes: Shapes, signature: str | None) -> Graph:
+    """The graph of any source, with its metadata."""
+    if isinstance(source, Graph):
+        graph, metadata = fix_shapes(source, shapes), source.metadata
+    else:
+        data, path = read_source(source)
+        graph, metadata = import_graph(data, path, shapes, signature), Metadata()
+        with contextlib.suppress(ModelError):  # Damaged metadata is of no use with the source either.
+            metadata = formats.read_metadata(data, signature)
+    return replace(graph, metadata=replace(metadata, post_process=_post_process(graph)))
+
+
+def _post_process(graph: Graph) -> PostProcess | None:
+    from ulna.ops.detection import DetectionPostProcess
+    from ulna.ops.elementwise import Convert
+    from ulna.ops.movement import Reshape
+
+    positions = {value: position for position, value in enumerate(graph.outputs)}
+    for position, value in enumerate(graph.outputs):  # A converter may have changed their type or shape.
+        while value.producer and isinstance(value.operator, Convert | Reshape):
+            value = value.producer.operands[0]
+            positions.setdefault(value, position)
+    for node in graph.nodes:
+        if isinstance(node.operator, DetectionPostProcess) and all(value in positions for value in node.outputs[:3]):
+            boxes, classes, scores = (positions[value] for value in node.outputs[:3])
+            return PostProcess(boxes, classes, scores, positions.get(node.outputs[3]), node.operator.class_count)
+    return None
 
 
 def import_graph(

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Protocol, cast
 
 from ulna import archive, system
 from ulna.errors import ModelError
-from ulna.formats.metadata import Metadata
 from ulna.graph import Graph, TensorType, Value
+from ulna.graph.metadata import Metadata
 
 if TYPE_CHECKING:
     from ulna.formats.external import ExternalFiles

@@ -20,6 +20,7 @@ from ulna import limits
 from ulna.errors import ModelError
 from ulna.forking import cached_property
 from ulna.graph.dimensions import Shape, Symbolic
+from ulna.graph.metadata import Metadata
 from ulna.graph.operator import Operator, Tensor
 from ulna.graph.types import DType, Element, Quantization, TensorType
 from ulna.records import Array, Record, instances
@@ -200,6 +201,8 @@ class Graph(Record):
     outputs: Sequence[Value]
     output_names: Sequence[str] = ()
     states: Sequence[State] = ()
+    metadata: Metadata = field(default_factory=Metadata)
+    """What a graph that is handed to a user keeps of its file's. It is saved beside the graph, not within it."""
     nodes: Sequence[Node] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -57,7 +57,7 @@ def _codes(value: Value, *, per_channel: bool = False) -> Value | None:
     return codes if _is_bytes(codes) and (per_channel or channel_axis(codes.type) is None) else None
 
 
-def _selects(operator: Operator | None) -> bool:
+def selects(operator: Operator | None) -> bool:
     """Whether each output is one of the first input's elements or zero, chosen alike among codes and among reals."""
     match operator:
         case Reshape() | Transpose() | Slice() | Gather() | Pad(value=0):
@@ -72,7 +72,7 @@ def _selects(operator: Operator | None) -> bool:
 
 
 def _dequantize_later(node: Node, _: Uses) -> Value | None:
-    if not _selects(node.operator):
+    if not selects(node.operator):
         return None
     if not (codes := _codes(node.operands[0], per_channel=isinstance(node.operator, Transpose))):
         return None
@@ -115,7 +115,7 @@ def _on_codes(node: Node, element: Element, uses: Uses, depth: int) -> Value | N
                     attribution = Attribution(*layer.sources, *node.sources)
                     if result := _requantizing_layer(layer, element, bias):
                         return attribution.of(result)
-        case Reshape() | Transpose() | Pool() if _selects(operator):
+        case Reshape() | Transpose() | Pool() if selects(operator):
             return apply(operator, _quantized(node.operands[0], element, uses, depth))
     return None
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ulna.formats.metadata import ULTRALYTICS_PIXELS, Metadata
 from ulna.formats.onnx.file import declared_element, message
 from ulna.formats.onnx.storage import external_locations
 from ulna.graph import TensorType
+from ulna.graph.metadata import ULTRALYTICS_PIXELS, Metadata
 
 
 def read_metadata(data: memoryview) -> Metadata:

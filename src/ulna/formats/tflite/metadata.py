@@ -17,10 +17,10 @@ from flatbuffers.number_types import Float32Flags, Uint8Flags
 from flatbuffers.table import Table
 
 from ulna.errors import ModelError
-from ulna.formats.metadata import ULTRALYTICS_PIXELS, Labels, Metadata, Normalization
 from ulna.formats.tflite import slots
 from ulna.formats.tflite.file import File, reading
 from ulna.graph import require
+from ulna.graph.metadata import ULTRALYTICS_PIXELS, Labels, Metadata, Normalization
 
 _MODEL_SUBGRAPHS = 3
 _SUBGRAPH_INPUTS, _SUBGRAPH_OUTPUTS = 2, 3

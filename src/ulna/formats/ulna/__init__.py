@@ -17,9 +17,9 @@ from ulna.errors import Error, InternalError, ModelError, UnsupportedError
 from ulna.formats import Shapes
 from ulna.formats.external import ExternalFiles
 from ulna.formats.listing import Listing
-from ulna.formats.metadata import Metadata
 from ulna.formats.ulna.schema import Original, restore
 from ulna.graph import Graph, Node, Value
+from ulna.graph.metadata import Metadata
 from ulna.graph.refusals import refusal
 from ulna.ops.control import Deferred, Opaque
 from ulna.records import Array, encode

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 from ulna.errors import ModelError
-from ulna.graph import require
+from ulna.graph.fitting import Colours, Fit
+from ulna.graph.operator import require
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,31 @@ class Labels:
 
 
 @dataclass(frozen=True)
+class Framing:
+    """An input that takes whole frames, which the model itself fits to its first layer's height and width."""
+
+    colours: Colours
+    fit: Fit
+    height: int
+    width: int
+
+    def __post_init__(self) -> None:
+        is_known = self.colours in get_args(Colours) and self.fit in get_args(Fit)
+        require(is_known and min(self.height, self.width) > 0, f"{self} is no way to take frames")
+
+
+@dataclass(frozen=True)
+class PostProcess:
+    """Where the results of TFLite's detection post-process are, among the model's outputs."""
+
+    boxes: int
+    classes: int
+    scores: int
+    count: int | None
+    class_count: int
+
+
+@dataclass(frozen=True)
 class Metadata:
     normalizations: tuple[Normalization | None, ...] = ()
     """For the model's inputs in order, as far as anything is said of them."""
@@ -42,6 +68,9 @@ class Metadata:
     """Likewise for its outputs."""
     ultralytics: Mapping[str, str] = field(default_factory=dict)
     """The properties of such an export (`task`, `names`, `stride` ...), as text. Empty for any other model."""
+    framings: tuple[Framing | None, ...] = ()
+    """For the inputs, as the normalizations are."""
+    post_process: PostProcess | None = None
 
     @classmethod
     def from_json(cls, stored: Any) -> Metadata:
@@ -57,6 +86,18 @@ class Metadata:
                     for entry in stored["labels"]
                 ),
                 {key: str(value) for key, value in dict(stored["ultralytics"]).items()},
+                tuple(
+                    Framing(entry["colours"], entry["fit"], int(entry["height"]), int(entry["width"]))
+                    if entry
+                    else None
+                    for entry in stored.get("framings", ())
+                ),
+                _post_process(entry) if (entry := stored.get("post_process")) else None,
             )
         except (LookupError, TypeError, ValueError, OverflowError) as error:
             raise ModelError(f"the stored metadata is not valid: {error!r}") from error
+
+
+def _post_process(stored: Any) -> PostProcess:
+    boxes, classes, scores, class_count = (int(stored[key]) for key in ("boxes", "classes", "scores", "class_count"))
+    return PostProcess(boxes, classes, scores, None if stored["count"] is None else int(stored["count"]), class_count)
