@@ -18,11 +18,9 @@ from ulna.records import Array
 inputs_argument = click.argument("inputs", metavar="[[NAME=]INPUT]...", nargs=-1)
 
 
-def inputs_or_noise(
-    files: Sequence[InputFile], model: Model, path: Path, imaging: Mapping[str, Any], settings: Mapping[str, Any]
-) -> dict[str, Array]:
+def inputs_or_noise(files: Sequence[InputFile], model: Model, imaging: Mapping[str, Any]) -> dict[str, Array]:
     """Inputs that no file is given for are seeded noise."""
-    stated = read_hints(path, model, settings.get("signature")).normalizations if files else {}
+    stated = read_hints(model).images if files else {}
     arrays = read_inputs(files, model.inputs, Imaging(**imaging), stated)
     return arrays | random_inputs([spec for spec in model.inputs if spec.name not in arrays])
 

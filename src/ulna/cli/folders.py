@@ -22,14 +22,14 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def result_paths(
-    folder: Path, paths: list[Path], output: Path, model: Path, others: Iterable[Path | None]
+    folder: Path, paths: list[Path], output: Path, model: Path, others: Iterable[Path | None], suffix: str
 ) -> dict[Path, Path]:
-    """Where each file's outputs go. The whole name is kept, since a.png and a.jpg may both be there."""
-    if output.suffix.lower() == ".npz" or (output.exists() and not output.is_dir()):
-        raise Error(f"each file in {folder} gets a .npz file of its own, so --output must be a folder, not {output}")
+    """Where each file's result goes. The whole name is kept, since a.png and a.jpg may both be there."""
+    if output.suffix.lower() in (suffix, ".png") or (output.exists() and not output.is_dir()):
+        raise Error(f"each file in {folder} gets a {suffix} file of its own, so {output} must be a folder")
     if output.resolve().is_relative_to(folder.resolve()):
         raise Error(f"{output} lies within {folder}, where the next run would take the results for inputs")
-    results = {path: output / f"{path.relative_to(folder)}.npz" for path in paths}
+    results = {path: output / f"{path.relative_to(folder)}{suffix}" for path in paths}
     read = {os.path.realpath(path) for path in (*paths, *others, *formats.files_of(model)) if path}
     if clash := next((result for result in results.values() if os.path.realpath(result) in read), None):
         raise Error(f"will not write over {clash}, which this command reads")

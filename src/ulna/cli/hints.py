@@ -1,40 +1,43 @@
-"""What a model's file says about its own use: how to normalize images, and the names of its classes."""
+"""What a model's file says about its own use: how to prepare images, and the names of its classes."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from ulna import Model, ModelError, formats, system
-from ulna.cli.images import Normalization
+from ulna import Model, ModelError, TensorSpec
 from ulna.cli.labels import Labels
 from ulna.cli.terminal import note
+from ulna.graph.metadata import Metadata
+from ulna.vision.inputs import Stated
+from ulna.vision.metadata import metadata_of, ultralytics_names
 
 
 @dataclass(frozen=True)
 class Hints:
-    """Each is by the name of an input or output."""
+    """The dicts are by the name of an input or output."""
 
-    normalizations: dict[str, Normalization] = field(default_factory=dict)
-    score_labels: dict[str, Labels] = field(default_factory=dict)
-    value_labels: dict[str, Labels] = field(default_factory=dict)
+    metadata: Metadata
+    images: dict[str, Stated]
+    score_labels: dict[str, Labels]
+    value_labels: dict[str, Labels]
     """For outputs that hold class numbers, as a detector's do."""
 
 
-def read_hints(path: Path, model: Model, signature: str | None) -> Hints:
-    """A model that came through a pipe cannot be read again, and so gives none."""
-    hints = Hints()
-    if not path.is_file():
-        return hints
+def read_hints(model: Model) -> Hints:
     try:
-        metadata = formats.read_metadata(system.map_file(path), signature)
+        metadata = metadata_of(model)
     except ModelError as error:
         note(f"the model's metadata is ignored: {error}")
-        return hints
-    for spec, normalization in zip(model.inputs, metadata.normalizations, strict=False):
-        if normalization:
-            hints.normalizations[spec.name] = (normalization.mean, normalization.std)
+        metadata = Metadata()
+    hints = Hints(metadata, stated_of(model.inputs, metadata), {}, {})
+    if metadata.ultralytics.get("task") == "classify" and (names := ultralytics_names(metadata)):
+        hints.score_labels[model.outputs[0].name] = Labels(tuple(names))
     for spec, labels in zip(model.outputs, metadata.labels, strict=False):  # Extra outputs have none.
         if labels:
             (hints.value_labels if labels.of_values else hints.score_labels)[spec.name] = Labels(labels.names)
     return hints
+
+
+def stated_of(inputs: Sequence[TensorSpec], metadata: Metadata) -> dict[str, Stated]:
+    return {spec.name: Stated.of(metadata, position) for position, spec in enumerate(inputs)}

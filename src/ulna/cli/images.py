@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,21 +14,23 @@ import numpy as np
 
 from ulna import InputError, TensorSpec
 from ulna.cli.options import option_group
+from ulna.graph.fitting import LETTERBOX_GREY, Fit, spans
+from ulna.graph.metadata import Framing
 from ulna.records import Array
+from ulna.vision.inputs import (
+    NORMALIZATIONS,
+    Normalization,
+    PerChannel,
+    Stated,
+    UnknownScalingError,
+    chosen_normalization,
+    given_normalization,
+    image_axes,
+)
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-PerChannel = tuple[float, ...]
-Normalization = tuple[PerChannel, PerChannel]
-"""The mean and the standard deviation in real = (pixel - mean) / std, for pixels from 0 to 255."""
-
-NORMALIZATIONS: dict[str, Normalization] = {
-    "signed": ((127.5,), (127.5,)),
-    "unit": ((0.0,), (255.0,)),
-    "raw": ((0.0,), (1.0,)),
-    "imagenet": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
-}
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -51,6 +55,8 @@ image_options = option_group(
         click.Option(["--std"], metavar="S[,S,S]", callback=_per_channel, help="Then divide by this."),
         click.Option(["--layout"], type=click.Choice(["nhwc", "nchw"], case_sensitive=False), help="If in doubt."),
         click.Option(["--crop"], is_flag=True, help="Cut out the middle of an image instead of stretching it."),
+        click.Option(["--letterbox"], is_flag=True, help="Keep all of an image in proportion, between grey borders."),
+        click.Option(["--stretch"], is_flag=True, help="Stretch an image, whatever the model's metadata implies."),
         click.Option(["--bgr"], is_flag=True, help="The model wants blue first."),
     ],
 )
@@ -65,85 +71,112 @@ class Imaging:
     std: PerChannel | None = None
     layout: str | None = None
     crop: bool = False
+    letterbox: bool = False
+    stretch: bool = False
     bgr: bool = False
 
     def __post_init__(self) -> None:
         if self.normalize and (self.mean or self.std):
             raise click.UsageError("give either --normalize, or --mean and --std")
+        if self.crop + self.letterbox + self.stretch > 1:
+            raise click.UsageError("give only one of --crop, --letterbox and --stretch")
 
-    def read(self, path: Path, spec: TensorSpec, stated: Normalization | None = None) -> Array:
-        """`stated` is the normalization that the model's file asks for."""
-        axes = self._axes(path, spec)
-        extents = dict(zip(axes, spec.shape, strict=True))
-        channels = extents.get("c", 1)
-        pixels = self._pixels(_open(path), extents["h"], extents["w"], channels if isinstance(channels, int) else 3)
-        values = self._normalized(pixels, spec, stated)[np.newaxis]
-        values = values.transpose(["nhwc".index(axis) for axis in dict.fromkeys(axes + "nc")])
-        return spec.quantize(values.reshape(values.shape[: len(axes)]))
+    @property
+    def fit(self) -> Fit | None:
+        return "crop" if self.crop else "letterbox" if self.letterbox else "stretch" if self.stretch else None
 
-    def _axes(self, path: Path, spec: TensorSpec) -> str:
-        """Which axis of the input is the batch, the height, the width and the channels."""
-        layouts = {4: ["nhwc", "nchw"], 3: ["hwc", "chw", "nhw"], 2: ["hw"]}.get(len(spec.shape), [])
-        if self.layout:
-            layouts = [axes for axes in layouts if axes in self.layout or "c" not in axes]
-        candidates = []
-        for axes in layouts:
-            extents = dict(zip(axes, spec.shape, strict=True))
-            batch, channels = extents.get("n", 1), extents.get("c", 1)
-            fits = (batch == 1 or isinstance(batch, str)) and (channels in _MODES or isinstance(channels, str))
-            if fits and not {extents["h"], extents["w"]} & {0, 1}:
-                candidates.append((isinstance(channels, str), axes))
-        if not candidates:
+    @property
+    def normalization(self) -> Normalization | None:
+        return given_normalization(self.normalize, self.mean, self.std, self.bgr)
+
+    def read(self, path: Path, spec: TensorSpec, stated: Stated | None = None) -> Array:
+        """`stated` is what the model's file asks for."""
+        stated = stated or Stated()
+        if stated.framing:
+            if self != Imaging():
+                raise click.UsageError(
+                    f"the model prepares the frames for its input {spec}, so it takes no such option"
+                )
+            return _as_frame(read_photo(path), stated.framing)
+        if not (axes := image_axes(spec, self.layout)):
             raise InputError(f"{path} cannot be an image for the input {spec}, which has not the shape of one")
-        varying, axes = min(candidates, key=lambda candidate: candidate[0])
-        if varying and len(candidates) > 1:
-            raise InputError(f"any axis of the input {spec} could be the channels: give --layout or --shape")
-        return axes
-
-    def _pixels(self, image: Image, height: int | str, width: int | str, channels: int) -> Array:
-        """Height x width x channels, from 0 to 255. An extent that may vary stays the image's own."""
-        from PIL import Image, ImageOps
-
-        if image.mode.startswith("I") or image.mode == "F":
-            # Pillow's own conversion clips deep grey at 255. Floats run to 1 by convention, and integers to 65535.
-            image = Image.fromarray(np.asarray(image, np.float32) * (255 if image.mode == "F" else 1 / 257))
-        elif image.has_transparency_data and channels != 4:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        if image.mode != "F":
-            image = image.convert(_MODES[channels])
-        size = (width if isinstance(width, int) else image.width, height if isinstance(height, int) else image.height)
-        image = ImageOps.fit(image, size) if self.crop else image.resize(size)
-        pixels = np.atleast_3d(np.asarray(image, np.float32))
-        pixels = np.broadcast_to(pixels, (*pixels.shape[:2], channels)).clip(0, 255)
-        if image.mode == "F" and channels == 4:
-            pixels[..., 3] = 255
-        return pixels[..., [2, 1, 0, 3][:channels]] if self.bgr and channels > 1 else pixels
-
-    def _normalized(self, pixels: Array, spec: TensorSpec, stated: Normalization | None) -> Array:
-        """The real values that the model should see."""
-        is_plain_integer = spec.dtype.kind in "iub" and not spec.quantization
-        if self.normalize or self.mean or self.std:
-            if is_plain_integer:
-                raise InputError(f"the input {spec} has no scale, so it takes pixels without normalization")
-            mean, std = NORMALIZATIONS[self.normalize] if self.normalize else (self.mean or (0,), self.std or (1,))
-        elif spec.dtype in (np.uint8, np.int8):
-            # A converter spreads the range of the training images over all 256 codes, whatever that range was.
-            return spec.dequantize((np.rint(pixels) + np.iinfo(spec.dtype).min).astype(spec.dtype))
-        elif is_plain_integer:
-            return np.rint(pixels)
-        elif stated:
-            mean, std = stated
+        channels = dict(zip(axes, spec.shape, strict=True)).get("c", 1)
+        channels = channels if isinstance(channels, int) else 3
+        image = _converted(_open(path), channels)
+        height, width = stated.size_of(spec, axes)
+        pixels = _fitted(image, (height or image.height, width or image.width), self.fit or stated.fit, channels)
+        pixels = pixels[..., [2, 1, 0, 3][:channels]] if self.bgr and channels > 1 else pixels
+        with asking_for_scaling():
+            normalization = chosen_normalization(spec, channels, self.normalization, stated.normalization)
+        if normalization:
+            values = spec.quantize((pixels - np.array(normalization[0])) / np.array(normalization[1]))
         else:
-            raise click.UsageError(
-                f"the model does not say how to scale pixels for the input {spec}, and a wrong guess gives wrong "
-                "results. Give the range that it was trained on: --normalize signed (-1..1), unit (0..1), "
-                "raw (0..255) or imagenet (ImageNet's statistics), or --mean and --std"
-            )
-        if not {len(mean), len(std)} <= {1, pixels.shape[-1]}:
-            raise InputError(f"the input {spec} takes a mean and a std for {pixels.shape[-1]} channel(s)")
-        if self.bgr and self.normalize:
-            mean, std = mean[::-1], std[::-1]
-        return (pixels - np.array(mean)) / np.array(std)
+            values = (np.rint(pixels) - 128 * (spec.dtype == np.int8)).astype(spec.dtype)
+        values = values[np.newaxis].transpose(["nhwc".index(axis) for axis in dict.fromkeys(axes + "nc")])
+        return values.reshape(values.shape[: len(axes)])
+
+
+@contextlib.contextmanager
+def asking_for_scaling() -> Iterator[None]:
+    try:
+        yield
+    except UnknownScalingError as error:
+        raise click.UsageError(
+            f"{error.problem}. Give the range that it was trained on: --normalize signed (-1..1), unit (0..1), "
+            "raw (0..255) or imagenet (ImageNet's statistics), or --mean and --std"
+        ) from error
+
+
+def read_photo(path: Path) -> Array:
+    """Upright, as uint8 of [height, width, 3]."""
+    image = _converted(_open(path), 3)
+    return np.rint(_pixels(image, 3)).astype(np.uint8) if image.mode == "F" else np.asarray(image)
+
+
+def _as_frame(photo: Array, framing: Framing) -> Array:
+    from PIL import Image
+
+    if framing.colours == "grey":
+        return np.asarray(Image.fromarray(photo).convert("L"))
+    if framing.colours != "nv12":
+        return photo if framing.colours == "rgb" else photo[..., ::-1]
+    height, width = (side + side % 2 for side in photo.shape[:2])
+    full_range = Image.fromarray(photo).resize((width, height)).convert("YCbCr")
+    luma = np.asarray(full_range)[..., 0] * (219 / 255) + 16
+    chroma = (np.asarray(full_range.reduce(2))[..., 1:] - 128.0) * (224 / 255) + 128
+    return np.rint(np.vstack([luma, chroma.reshape(-1, width)])).astype(np.uint8)
+
+
+def _converted(image: Image, channels: int) -> Image:
+    """With so many channels, or as one of floats from 0 to 255."""
+    from PIL import Image
+
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow's own conversion clips deep grey at 255. Floats run to 1 by convention, and integers to 65535.
+        return Image.fromarray(np.asarray(image, np.float32) * (255 if image.mode == "F" else 1 / 257))
+    if image.has_transparency_data and channels != 4:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert(_MODES[channels])
+
+
+def _fitted(image: Image, size: tuple[int, int], fit: Fit, channels: int) -> Array:
+    from PIL import ImageOps
+
+    if fit == "crop":
+        return _pixels(ImageOps.fit(image, size[::-1]), channels)
+    (top, height), (left, width) = (map(int, span) for span in spans((image.height, image.width), size, fit))
+    canvas = np.full((*size, channels), (LETTERBOX_GREY,) * min(channels, 3) + (255,) * (channels == 4), np.float32)
+    canvas[top : top + height, left : left + width] = _pixels(image.resize((width, height)), channels)
+    return canvas
+
+
+def _pixels(image: Image, channels: int) -> Array:
+    """Height x width x channels, from 0 to 255."""
+    pixels = np.atleast_3d(np.asarray(image, np.float32))
+    pixels = np.broadcast_to(pixels, (*pixels.shape[:2], channels)).clip(0, 255)
+    if image.mode == "F" and channels == 4:
+        pixels[..., 3] = 255
+    return pixels
 
 
 def _open(path: Path) -> Image:

@@ -13,13 +13,15 @@ from pathlib import Path
 import numpy as np
 
 from ulna import InputError, TensorSpec
-from ulna.cli.images import Imaging, Normalization
+from ulna.cli.images import Imaging
 from ulna.cli.number_files import read_numbers
 from ulna.cli.terminal import note
 from ulna.graph.types import is_float
 from ulna.records import Array
+from ulna.vision.inputs import Stated
 
 _NPY, _NPZ = b"\x93NUMPY", b"PK"
+_TEXT = (".txt", ".csv", ".tsv")
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,15 @@ class InputFile:
         with self.path.open("rb") as file:
             return file.read(len(signature)) == signature
 
+    @property
+    def is_image(self) -> bool:
+        return not (self.starts_with(_NPY) or self.starts_with(_NPZ) or self.path.suffix.lower() in _TEXT)
+
 
 def read_inputs(
-    files: Sequence[InputFile], specs: Sequence[TensorSpec], imaging: Imaging, stated: Mapping[str, Normalization]
+    files: Sequence[InputFile], specs: Sequence[TensorSpec], imaging: Imaging, stated: Mapping[str, Stated]
 ) -> dict[str, Array]:
-    """What has no name goes to the remaining inputs in order. `stated` holds the model's own normalizations."""
+    """What has no name goes to the remaining inputs in order. `stated` is what the model says of each."""
     by_name = {spec.name: spec for spec in specs}
     expected = f"The model takes {', '.join(map(str, specs)) or 'no input'}"
     items = [item for file in files for item in _items(file, len(specs))]
@@ -60,7 +66,7 @@ def read_inputs(
         spec = by_name[name]
         if not isinstance(item, Path):
             arrays[name] = _fitted(item, spec)
-        elif item.suffix.lower() in (".txt", ".csv", ".tsv"):
+        elif item.suffix.lower() in _TEXT:
             arrays[name] = _fitted(read_numbers(item, spec), spec)
         else:
             arrays[name] = imaging.read(item, spec, stated.get(name))

@@ -12,6 +12,7 @@ from ulna.cli.files import read_text
 from ulna.cli.terminal import note
 
 _NUMBERED = re.compile(r"(\d{1,9})(?:\s*[:,;]\s*|\.?\s+)(\S.*)")
+_MOST_CLASSES = 1 << 20
 _BACKGROUND = re.compile(r"_*(background|dummy|unlabell?ed|\?+)_*", re.IGNORECASE)
 
 
@@ -44,6 +45,12 @@ class Labels:
         if self._numbered:
             return self._numbered.get(int(number))
         return self.lines[int(number)] if 0 <= number < len(self.lines) else None
+
+    def in_order(self) -> list[str]:
+        """A name for each number, where the count of classes is not known."""
+        if numbered := self._numbered:
+            return [numbered.get(number, "") for number in range(min(max(numbered) + 1, _MOST_CLASSES))]
+        return list(self.lines)
 
     def for_classes(self, count: int) -> list[str] | None:
         """A name for each class, or None if these are not the labels of so many classes."""

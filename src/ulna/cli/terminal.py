@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -35,15 +36,22 @@ def note(line: str, heading: str = "Note") -> None:
         click.echo(f"{heading}: {printable(line)}", err=True)
 
 
+def skipped(path: Path, error: Exception) -> str:
+    """Tell of a file that is left out, and give the reason."""
+    problem = getattr(error, "strerror", None) or str(error) or "out of memory"
+    note(problem if str(path) in problem else f"{path}: {problem}", "Skipped")
+    return problem
+
+
 def clear_line() -> None:
     """Take the progress bar away, until its next step."""
     if sys.stderr.isatty():
         click.echo("\r\x1b[K", err=True, nl=False)
 
 
-def progress(items: Sequence[Item]) -> Iterator[Item]:
+def progress(items: Sequence[Item], heading: str = "") -> Iterator[Item]:
     """The items, with a bar on a terminal."""
-    with click.progressbar(items, file=sys.stderr, show_pos=True, hidden=not sys.stderr.isatty()) as bar:
+    with click.progressbar(items, label=heading, file=sys.stderr, show_pos=True, hidden=not sys.stderr.isatty()) as bar:
         yield from bar
 
 

@@ -46,7 +46,7 @@ def command(
     start = time.perf_counter()
     with options.load(model_path, settings) as model:
         load_seconds = time.perf_counter() - start
-        arrays = inputs_or_noise(input_files, model, model_path, imaging, settings)
+        arrays = inputs_or_noise(input_files, model, imaging)
         warm_up = _time(lambda: model.run(arrays), 0 if runs else seconds * WARM_UP_SHARE, 1)
         samples = _time(lambda: model.run(arrays), 0 if runs else seconds, runs or 1)
 

@@ -56,7 +56,7 @@ def command(
     files = [InputFile.parse(argument) for argument in inputs]
     other = [name.strip() for name in against.split(",")] if "," in against else against
     with options.load(model_path, settings) as model:
-        arrays = explaining.inputs_or_noise(files, model, model_path, imaging, settings)
+        arrays = explaining.inputs_or_noise(files, model, imaging)
         with terminal.waiting(f"Comparing against {against}"):
             report = ulna.compare(model, arrays, other, steps=steps, tolerance=tolerance)
     if as_json:

@@ -48,7 +48,7 @@ def command(
     files = [InputFile.parse(argument) for argument in inputs]
     html, trace = explaining.checked_destinations([html, trace], model_path, [file.path for file in files])
     with options.load(model_path, settings) as model:
-        arrays = explaining.inputs_or_noise(files, model, model_path, imaging, settings)
+        arrays = explaining.inputs_or_noise(files, model, imaging)
         report = ulna.profile(model, arrays, runs=runs)
     if html:
         explaining.save_text(html, report.html())

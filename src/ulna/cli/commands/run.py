@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +11,13 @@ import click
 
 import ulna
 from ulna import InputError
-from ulna.cli import files, folders, options, results, terminal
+from ulna.cli import files, findings, folders, options, results, terminal
 from ulna.cli.hints import Hints, read_hints
-from ulna.cli.images import Imaging, image_options
+from ulna.cli.images import Imaging, image_options, read_photo
 from ulna.cli.inputs import InputFile, read_inputs
 from ulna.cli.labels import Labels
 from ulna.records import Array
+from ulna.vision import Decoder, Detection
 
 if TYPE_CHECKING:
     from ulna.insight.watching import LayerOutput
@@ -29,7 +30,10 @@ DEFAULT_TOP = 5
 @click.argument("inputs", metavar="[NAME=]INPUT...", nargs=-1)
 @click.option("--labels", "labels_path", metavar="FILE", type=Path, help="The names of the classes, one a line.")
 @click.option(
-    "--top", metavar="K", type=click.IntRange(min=1), help=f"Show the K best classes.  [default: {DEFAULT_TOP}]"
+    "--top",
+    metavar="K",
+    type=click.IntRange(min=1),
+    help=f"Show the K best classes or detections.  [default: {DEFAULT_TOP}]",
 )
 @click.option(
     "--output",
@@ -38,9 +42,11 @@ DEFAULT_TOP = 5
     type=Path,
     help="Save the outputs in their stored types: a .npz file, or a folder.",
 )
+@click.option("--draw", metavar="PATH", type=Path, help="Save the photo with its boxes or masks: a file, or a folder.")
 @click.option("--extra-output", metavar="NAME", multiple=True, help="A tensor inside the model. May be repeated.")
 @click.option("--watch", is_flag=True, help="Show the range of what each layer gives, and save that too.")
 @terminal.json_option
+@findings.decoding_options
 @image_options
 @options.load_options
 def command(
@@ -49,9 +55,11 @@ def command(
     labels_path: Path | None,
     top: int | None,
     output: Path | None,
+    draw: Path | None,
     extra_output: tuple[str, ...],
     watch: bool,
     as_json: bool,
+    decoding: dict[str, Any],
     imaging: dict[str, Any],
     settings: dict[str, Any],
 ) -> None:
@@ -68,27 +76,44 @@ def command(
         raise click.UsageError("only one input can be a folder; put the inputs of each run in one .npz file")
     if folder:
         paths = folders.files_in(folder.path)
-        destinations = folders.result_paths(folder.path, paths, output, model_path, read) if output else {}
-    elif output:
-        if output.suffix.lower() != ".npz":
+        outputs = folders.result_paths(folder.path, paths, output, model_path, read, ".npz") if output else {}
+        drawings = folders.result_paths(folder.path, paths, draw, model_path, read, ".jpg") if draw else {}
+    else:
+        if output and output.suffix.lower() != ".npz":
             raise click.BadParameter("the outputs are saved as a .npz file, so name it so", param_hint="--output")
-        output = files.checked_destination(output, model_path, read)
+        format = findings.picture_format(draw) if draw else ""
+        output, draw = (path and files.checked_destination(path, model_path, read) for path in (output, draw))
 
     with options.load(model_path, settings | {"extra_outputs": extra_output}) as model:
-        hints = read_hints(model_path, model, settings.get("signature"))
-        runner = _Runner(model, hints, Imaging(**imaging), labels, labels_path, top, watch)
+        hints, reader = read_hints(model), Imaging(**imaging)
+        decoder = findings.decoder_for(model, hints, decoding, reader, labels, draws=bool(draw))
+        runner = _Runner(model, hints, reader, decoder, labels, labels_path, top, watch)
         if folder:
-            _run_folder(runner, input_files, folder, paths, destinations, as_json)
+            _run_folder(runner, input_files, folder, paths, outputs, drawings, as_json)
             return
-        arrays = runner.run(input_files)
+        result = runner.run(input_files)
+    if draw:
+        result.draw(draw, format)
     if output:
-        files.save_arrays(output, arrays)
-    report = runner.describe(arrays)
+        files.save_arrays(output, result.arrays)
+    report = runner.describe(result)
     if as_json:
         terminal.show_json(report)
     else:
         for line in _lines(report):
             terminal.show(line)
+
+
+@dataclass(frozen=True)
+class _Result:
+    arrays: Mapping[str, Array]
+    detections: Sequence[Detection] | None = None
+    photo: Array | None = None
+
+    def draw(self, path: Path, format: str) -> None:
+        if self.photo is None or self.detections is None:
+            raise InputError("--draw needs a photo to draw on, but no input is an image file")
+        findings.save_drawing(path, format, self.photo, self.detections)
 
 
 class _Runner:
@@ -99,41 +124,57 @@ class _Runner:
         model: ulna.Model,
         hints: Hints,
         imaging: Imaging,
+        decoder: Decoder | None,
         labels: Labels | None,
         labels_path: Path | None,
         top: int | None,
         watch: bool,
     ) -> None:
-        self.hints, self.imaging, self.labels, self.labels_path, self.top = hints, imaging, labels, labels_path, top
+        self.hints, self.labels, self.labels_path, self.top = hints, labels, labels_path, top
+        self.imaging, self.decoder = imaging, decoder
+        self.images = {
+            name: replace(stated, fit=decoder.fit) if decoder else stated for name, stated in hints.images.items()
+        }
         self.layers: list[LayerOutput] = []
         self.model = ulna.watch(model, self.layers.append) if watch else model
 
-    def run(self, input_files: Sequence[InputFile]) -> dict[str, Array]:
+    def run(self, input_files: Sequence[InputFile]) -> _Result:
         self.layers.clear()
         self.model.reset()
-        arrays = self.model.run(read_inputs(input_files, self.model.inputs, self.imaging, self.hints.normalizations))
-        return {layer.name: layer.data for layer in self.layers} | arrays
+        inputs = read_inputs(input_files, self.model.inputs, self.imaging, self.images)
+        outputs = self.model.run(inputs)
+        arrays = {layer.name: layer.data for layer in self.layers} | outputs
+        if not self.decoder:
+            return _Result(arrays)
+        photo = next((read_photo(file.path) for file in input_files if file.is_image), None)
+        shape = findings.array_picture_shape(self.model.inputs, inputs, self.hints) if photo is None else photo.shape
+        return _Result(arrays, self.decoder(outputs, shape)[: self.top] if shape else None, photo)
 
-    def describe(self, arrays: Mapping[str, Array]) -> dict[str, Any]:
+    def describe(self, result: _Result) -> dict[str, Any]:
         """Of the last run."""
-        specs = {spec.name: spec for spec in self.model.outputs}
+        specs, arrays = {spec.name: spec for spec in self.model.outputs}, result.arrays
         summaries = [self._summary(spec, arrays[name]) for name, spec in specs.items()]
-        if (self.labels or self.top) and not any("classes" in summary or "labels" in summary for summary in summaries):
+        is_named = self.decoder or any("classes" in summary or "labels" in summary for summary in summaries)
+        if (self.labels or self.top) and not is_named:
             wanted = f"the {len(self.labels)} labels in {self.labels_path}" if self.labels else "--top"
             shapes = ", ".join(f"{name!r} {list(arrays[name].shape)}" for name in specs)
-            raise InputError(f"no output is a vector of scores for {wanted}; the outputs are {shapes}")
+            advice = (
+                ". For a detector or a segmenter, give --head" if any(arrays[name].ndim > 2 for name in specs) else ""
+            )
+            raise InputError(f"no output is a vector of scores for {wanted}; the outputs are {shapes}{advice}")
         layers = [
             {"name": layer.name, "layer": layer.layer, "operator": layer.operator, "dtype": layer.data.dtype.name}
             | {"shape": list(layer.shape), "min": layer.min, "max": layer.max}
             for layer in self.layers
         ]
-        return {"outputs": summaries} | ({"layers": layers} if layers else {})
+        found = {} if result.detections is None else {"detections": findings.describe(result.detections)}
+        return {"outputs": summaries} | ({"layers": layers} if layers else {}) | found
 
     def _summary(self, spec: ulna.TensorSpec, array: Array) -> dict[str, Any]:
         summary, labels = results.summarize(spec, array), self.labels
         if stated := self.hints.value_labels.get(spec.name):
             summary["labels"] = list(map((labels or stated).name_of, array.ravel().tolist()))
-        elif count := results.class_count(array.shape):
+        elif not self.decoder and (count := results.class_count(array.shape)):
             chosen = labels or self.hints.score_labels.get(spec.name)
             names = chosen.for_classes(count) if chosen else None
             if names or (self.top and not labels):
@@ -146,7 +187,8 @@ def _run_folder(
     input_files: Sequence[InputFile],
     folder: InputFile,
     paths: Sequence[Path],
-    destinations: Mapping[Path, Path],
+    outputs: Mapping[Path, Path],
+    drawings: Mapping[Path, Path],
     as_json: bool,
 ) -> None:
     """A bad file is reported. Trouble with the labels or with saving would recur, so that ends the command."""
@@ -154,17 +196,16 @@ def _run_folder(
     failed = 0
     for path in terminal.progress(paths):
         try:
-            arrays = runner.run([replace(file, path=path) if file is folder else file for file in input_files])
+            result = runner.run([replace(file, path=path) if file is folder else file for file in input_files])
         except (ulna.Error, OSError, MemoryError) as error:
-            problem = getattr(error, "strerror", None) or str(error) or "out of memory"
-            terminal.note(problem if str(path) in problem else f"{path}: {problem}", "Skipped")
-            report: dict[str, Any] = {"error": problem}
+            report: dict[str, Any] = {"error": terminal.skipped(path, error)}
             failed += 1
         else:
-            report = runner.describe(arrays)
-            if destination := destinations.get(path):
-                destination.parent.mkdir(parents=True, exist_ok=True)
-                files.save_arrays(files.checked_destination(destination, None), arrays)
+            report = runner.describe(result)
+            if path in outputs:
+                files.save_arrays(_prepared(outputs[path]), result.arrays)
+            if path in drawings and result.photo is not None:
+                result.draw(_prepared(drawings[path]), "JPEG")
         if as_json:
             reports.append({"path": str(path)} | report)
         elif "error" not in report:
@@ -177,9 +218,16 @@ def _run_folder(
         raise InputError(f"{failed} of the {len(paths)} files in {folder.path} could not be run")
 
 
+def _prepared(destination: Path) -> Path:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    return files.checked_destination(destination, None)
+
+
 def _lines(report: Mapping[str, Any]) -> Iterator[str]:
     for layer in report.get("layers", ()):
         type = f"{layer['dtype']}{layer['shape']}"
         yield f"{layer['operator']:20} {type:26} min {layer['min']:<11.6g} max {layer['max']:<11.6g} {layer['name']}"
     for summary in report["outputs"]:
         yield from results.as_lines(summary)
+    if "detections" in report:
+        yield from findings.as_lines(report["detections"])
