@@ -178,6 +178,12 @@ def test_other_quantizations_are_refused(fields, message):
         ulna.load(blockwise(np.zeros((3, 16)), np.ones((3, 2), np.float16), **fields))
 
 
+def test_blockwise_weights_of_a_damaged_rank_are_refused():
+    data = blockwise(np.zeros((3, 16)), np.ones((3, 2), np.float16), blockSize=8)
+    with pytest.raises(ulna.ModelError, match="damaged"):
+        ulna.load(data.replace(np.int32([2, 3, 16]).tobytes(), np.int32([2**26, 3, 16]).tobytes()))
+
+
 def write_external(folder: Path, name="weights", **fields):
     model = dense()
     model.subgraphs[0].tensors[1].buffer, model.subgraphs[0].tensors[1].externalBuffer = 0, 7

@@ -135,7 +135,7 @@ class StoredTensor:
             stored = self.table.Quantization()
             if not stored or stored.DetailsType() != _BLOCKWISE:
                 return None
-            return blockwise.Blockwise.read(stored.Details(), self.table.ShapeLength())
+            return blockwise.Blockwise.read(stored.Details(), len(_vector(self.table, "Shape")))
 
     @cached_property
     def type(self) -> TensorType:
