@@ -194,7 +194,7 @@ def test_external_data_stays_in_the_folder(tmp_path, location):
         ('y = Gelu <approximate="sigmoid">(x)', 20, "approximate 'sigmoid'"),
         ("y = Add (x, x)", 6, "opset 6"),
         ("y = Relu (x)", 99, "opset 99"),
-        ("s = SequenceConstruct (x) y = ConcatFromSequence <axis=0> (s)", 18, "(?s)2 layer.*sequences"),
+        ("y = SequenceConstruct (x)", 18, "output cannot be a sequence"),
         ("y = Cast <to=8> (x)", 18, "string"),
         ("y = Add (x, words)", 18, "'words': the type string"),
         ("o = Optional (x) y = OptionalGetElement (o)", 18, "optionals"),

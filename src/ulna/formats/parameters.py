@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,12 @@ import numpy as np
 from ulna.formats import sizes, terms
 from ulna.formats.formulas import is_whole
 from ulna.formats.sizes import Entry, SizeTable
-from ulna.graph import Dimension, Value, require
+from ulna.graph import Dimension, Value, constant, require
 from ulna.graph.dimensions import ceiling_divide, maximum, minimum
-from ulna.graph.rewrite import apply
+from ulna.graph.rewrite import apply, apply_many
 from ulna.graph.types import is_float
 from ulna.ops import layouts
+from ulna.ops.detection import NonMaxSuppression
 from ulna.ops.elementwise import Arithmetic, Binary
 from ulna.ops.indexing import Gather, Range
 from ulna.ops.unary import Function
@@ -168,3 +170,18 @@ def count_up(
         return apply(Range(first, count, stride, dtype))
     origin, distance = (terms.widened(layouts.reshape(value, ())) for value in (start, step))
     return terms.cast(terms.add(terms.multiply(terms.positions(count, origin.dtype), distance), origin), dtype)
+
+
+def suppress(
+    table: SizeTable, operator: NonMaxSuppression, boxes: Value, scores: Value, *settings: Value | None
+) -> tuple[Value, ...]:
+    """`settings` are the overlap threshold, the score threshold and sigma. Where one is None, the operator's holds."""
+    own = operator.overlap_threshold, operator.score_threshold, operator.sigma
+    require(all(value.type.size == 1 for value in settings if value), "each parameter must be one number")
+    numbers = [table.numbers(value)[0] if value else default for value, default in zip(settings, own, strict=True)]
+    overlap, score, sigma = (float(n) if isinstance(n, int | float) else 1.0 for n in numbers)
+    operator = replace(operator, overlap_threshold=overlap, score_threshold=score, sigma=sigma)
+    if all(isinstance(number, int | float) for number in numbers):
+        return apply_many(operator, boxes, scores)
+    scalars = [terms.cast(terms.like(constant(np.float32(0)), number), np.float32) for number in numbers]
+    return apply_many(operator, boxes, scores, layouts.stack(scalars, 0))

@@ -89,11 +89,17 @@ class SizeTable:
     def __init__(self, given: Iterable[Value], outer: SizeTable | None = None) -> None:
         self.formulas: Formulas = outer.formulas if outer else Formulas()
         self.given: set[str] = symbols_of(given) | (outer.given | outer.measurers.keys() if outer else set())
+        self.of_inputs: set[str] = outer.of_inputs if outer else self.given
+        """The sizes that the model's inputs tell."""
         self.measurers: dict[str, Value] = {}
         """For each size that depends on data, the value that defines it."""
         self.reads_inputs: bool = bool(outer and outer.reads_inputs)
         """Whether parameters are read from the inputs of resumed layers, instead of being measured."""
         self._made: dict[Hashable, Value] = {}
+
+    def knows(self, extent: Dimension) -> bool:
+        """Whether this graph has values for all symbols in the extent."""
+        return isinstance(extent, int) or all(name in self.given or name in self.measurers for name in extent.symbols)
 
     def of_shape(self, extents: Shape | Dimension, dtype: DType = _INT64.dtype) -> Value:
         """A vector of some tensor's extents, or one as a scalar."""

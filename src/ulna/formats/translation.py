@@ -125,6 +125,10 @@ class Translator(ABC, Generic[Key]):
         """A `refusal` within the layer's subgraphs. It is asked of layers that are put off, which must not hide one."""
         return None
 
+    def is_tensor(self, value: Value) -> bool:
+        """False for a value that exists only at import, which no node may read."""
+        return True
+
     def expected_type(self, key: Key) -> TensorType:
         """The best guess for the output of a `Deferred`. Only a model's description of itself depends on it."""
         return _or_unknown(self.declared_type(key))
@@ -145,7 +149,7 @@ class Translator(ABC, Generic[Key]):
         """The values of the wanted tensors. A resumed walk must get past its first layer."""
         tensors = {}
         if listing:
-            listing.layers = [layer.source for layer in layers]
+            listing.layers, listing.tensors = [layer.source for layer in layers], {}
             tensors = {
                 key: listing.add(name, layer.source, key, self.declared_type(key))
                 for layer in layers
@@ -156,7 +160,10 @@ class Translator(ABC, Generic[Key]):
         values = self._walk(layers, [*wanted, *extra], resumed)
         for key, tensor in tensors.items():
             tensor.value = self.values.get(key)
-        return self._anchored(values)[: len(wanted)]
+            if tensor.value and not self.is_tensor(tensor.value) and listing:
+                del listing.tensors[tensor.name]
+        outputs, others = values[: len(wanted)], filter(self.is_tensor, values[len(wanted) :])
+        return self._anchored([*outputs, *others])[: len(wanted)] if all(map(self.is_tensor, outputs)) else outputs
 
     def _anchored(self, values: Sequence[Value]) -> list[Value]:
         return self.sizes.anchored(values, [self.values[key] for key in self._given], self.axes.changed)
@@ -207,19 +214,32 @@ class Translator(ABC, Generic[Key]):
     def _walk(self, layers: Sequence[Layer[Key]], wanted: Sequence[Key], resumed: bool) -> list[Value]:
         waiting: dict[int, _Wait] = {}
         late: set[Key | None] = set()
+        must_pass = resumed
 
         def step(layer: Layer[Key]) -> None:
+            nonlocal must_pass
             waiting.pop(id(layer), None)
             late.difference_update(layer.outputs)
-            if wait := self._attempt(layer, late, must_pass=resumed and layer is layers[0]):
+            if wait := self._attempt(layer, late, must_pass):
                 waiting[id(layer)] = wait
                 late.update(key for key in layer.outputs if key is not None)
+            # Layers that make no tensor may come before the one for which the walk was put off.
+            must_pass &= not any(self.is_tensor(self.values[key]) for key in layer.outputs if key in self.values)
 
         self.in_order(layers, step)
         if results := list(dict.fromkeys(key for key in wanted if key in late)):
+            first, reads = next(layer for layer in layers if id(layer) in waiting), set[Key | None]()
+            for layer in reversed(layers):  # What is no tensor cannot be handed over, so it is made again.
+                outputs = (self.values.get(key) for key in layer.outputs if key is not None and key in reads)
+                if id(layer) not in waiting and not all(map(self.is_tensor, filter(None, outputs))):
+                    waiting[id(layer)] = waiting[id(first)]
+                    late.update(key for key in layer.outputs if key is not None)
+                reads.update(layer.inputs if id(layer) in waiting else ())
             put_off = [layer for layer in layers if id(layer) in waiting]
-            reads = [key for layer in put_off for key in layer.inputs if key is not None and key not in late]
-            self._defer(put_off, list(dict.fromkeys(reads)), results, [waiting[id(layer)] for layer in put_off])
+            keys = [key for layer in put_off for key in layer.inputs if key is not None and key not in late]
+            reason = f"{first.source} needs a run to be translated: {waiting[id(first)].cause}"
+            refused = dict.fromkeys(wait.refused for wait in waiting.values() if wait.refused)
+            self._defer(put_off, list(dict.fromkeys(keys)), results, reason, list(refused))
         return [self.value(key) for key in wanted]
 
     def _attempt(self, layer: Layer[Key], late: set[Key | None], must_pass: bool) -> _Wait | None:
@@ -243,18 +263,19 @@ class Translator(ABC, Generic[Key]):
             return _Wait(cause)
         types = [None if key is None else self.declared_type(key) for key in layer.outputs]
         opaque = Opaque(refusal, tuple(map(_or_unknown, types or [None])))
-        outputs = Attribution(layer.source).of(apply_many(opaque, *inputs))
+        outputs = Attribution(layer.source).of(apply_many(opaque, *filter(self.is_tensor, filter(None, inputs))))
         if not (ready and types and all(types)):
             return _Wait(refusal, outputs[0])
         self.values.update((key, value) for key, value in zip(layer.outputs, outputs, strict=True) if key is not None)
         return None
 
-    def _defer(self, layers: list[Layer[Key]], inputs: list[Key], outputs: list[Key], waits: list[_Wait]) -> None:
+    def _defer(
+        self, layers: list[Layer[Key]], inputs: list[Key], outputs: list[Key], reason: str, refused: list[Value]
+    ) -> None:
         types = tuple(map(self.expected_type, outputs))
         types = tuple(type.with_shape(symbol() for _ in type.shape) for type in types)
-        reason = f"{layers[0].source} needs a run to be translated: {waits[0].cause}"
         deferred = Deferred(reason, types, self.format, *self.bookmark(layers, inputs, outputs))
-        operands = [*self._anchored(list(map(self.value, inputs))), *(wait.refused for wait in waits if wait.refused)]
+        operands = [*self._anchored(list(map(self.value, inputs))), *refused]
         values = Attribution(*(layer.source for layer in layers)).of(apply_many(deferred, *operands))
         self.values.update(zip(outputs, values, strict=True))
 

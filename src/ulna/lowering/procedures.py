@@ -100,9 +100,14 @@ class Suppress(Procedure):
     """Working memory, float32 [4, limit + WIDEST_VECTOR]: the `sides` of the boxes that are taken."""
     met: View
     """Working memory, int32 [boxes], empty without a sigma: how many taken boxes have lowered each score."""
+    given_sigma: Expression | None = None
+    """float32 over no axes. It takes the place of a positive `sigma`, and lowers no score unless it is positive too."""
 
     def decayed(self, score: Expression, overlap: Expression) -> Expression:
-        return score * exp(overlap * (-0.5 / self.sigma) * overlap)
+        given = self.given_sigma
+        return score * exp(
+            overlap * (-0.5 / self.sigma if given is None else select(given > 0, -0.5 / given, 0)) * overlap
+        )
 
 
 def rows_in_a_part(rows: Shape) -> Dimension:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -34,6 +34,9 @@ class NonMaxSuppression(Operator):
     Takes boxes [images, boxes, 4] as two opposite corners, and scores [images, classes, boxes]. Gives int32
     indices and float32 scores, both [images, classes, limit] and padded with zeros, and int32 counts
     [images, classes]. Of equal scores the first wins.
+
+    An optional float32 [3] holds the two thresholds and sigma, in place of the attributes. Then `sigma` only says
+    whether the given one may be positive.
     """
 
     limit: Dimension
@@ -46,7 +49,10 @@ class NonMaxSuppression(Operator):
     centered: bool = False
     """Whether a box is its center and its size instead."""
 
-    def infer(self, boxes: TensorType, scores: TensorType) -> tuple[TensorType, ...]:
+    def infer(
+        self, boxes: TensorType, scores: TensorType, settings: TensorType | None = None
+    ) -> tuple[TensorType, ...]:
+        require(settings in (None, _FLOAT32.of_shape([3])), f"{settings} is not two thresholds and a sigma")
         require(
             scores.rank == 3 and assume_equal(boxes.shape, (scores.shape[0], scores.shape[2], 4)),
             f"the boxes {boxes} do not fit the scores {scores}",
@@ -56,7 +62,11 @@ class NonMaxSuppression(Operator):
         shape = (*scores.shape[:2], self.limit)
         return _INT32.of_shape(shape), _FLOAT32.of_shape(shape), _INT32.of_shape(shape[:2])
 
-    def evaluate(self, boxes: Tensor, scores: Tensor) -> tuple[Array, ...]:
+    def evaluate(self, boxes: Tensor, scores: Tensor, settings: Tensor | None = None) -> tuple[Array, ...]:
+        if settings:
+            overlap, score, sigma = settings.array.tolist()
+            sigma = sigma if self.sigma and sigma > 0 else 0
+            return replace(self, overlap_threshold=overlap, score_threshold=score, sigma=sigma).evaluate(boxes, scores)
         return self.select(boxes.real().astype(np.float32), scores.real().astype(np.float32))
 
     def select(self, boxes: Array, scores: Array) -> tuple[Array, Array, Array]:

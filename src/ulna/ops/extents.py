@@ -10,7 +10,7 @@ import numpy as np
 
 from ulna.errors import InputError
 from ulna.graph import Dimension, Element, Operator, Shape, Tensor, TensorType, require
-from ulna.graph.dimensions import LARGEST_SIZE
+from ulna.graph.dimensions import LARGEST_SIZE, assume_equal
 from ulna.graph.types import DType
 from ulna.records import Array
 
@@ -51,6 +51,24 @@ class Measure(Operator):
         if not 0 <= x.array.item() <= LARGEST_SIZE:
             raise InputError(f"a size must be from 0 to {LARGEST_SIZE:,}")
         return np.empty((x.array.item(), 0), np.int64)
+
+
+@dataclass(frozen=True)
+class Guess(Operator):
+    """The input, which was translated on the guess that an extent has this value.
+
+    For other sizes the model's file must be imported again, so a graph that holds a guess is not all of the model.
+    """
+
+    extent: Dimension
+    value: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(assume_equal(self.extent, self.value), f"it was translated for an extent of {self.value}")
+        return x
+
+    def evaluate(self, x: Tensor) -> Array:
+        return x.array
 
 
 @dataclass(frozen=True)

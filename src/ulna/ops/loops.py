@@ -40,7 +40,10 @@ class For(ControlFlow):
         require(len(self.shapes) == len(outputs) - 1, "a loop needs one shape for each output")
         for position, (shape, value) in enumerate(zip(self.shapes, outputs[1:], strict=True)):
             own = shape if position < self.carried else shape[1:]
-            require(assume_equal(own, value.shape), f"a loop's output of {value.type} cannot be {list(shape)}")
+            # A symbol here may be the loop's own, for an extent that changes from turn to turn.
+            pairs = zip(own, value.shape, strict=False)
+            fits = len(own) == value.rank and all(assume_equal(a, b) for a, b in pairs if isinstance(a, int))
+            require(fits, f"a loop's output of {value.type} cannot be {list(shape)}")
         return tuple(value.type.with_shape(shape) for value, shape in zip(outputs[1:], self.shapes, strict=True))
 
     def steer(self, run: Runner, arrays: Sequence[Array]) -> Sequence[Array]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from onnx import ValueInfoProto
 
-from ulna.errors import InputError, UnsupportedError
+from ulna.errors import InputError, ModelError, UnsupportedError
 from ulna.formats import Shapes
 from ulna.formats import sizes as sizes
 from ulna.formats.axes import OpenAxes, kept_apart
@@ -48,10 +49,20 @@ def read(
     library = Library.of(model, storage)
     states = [random.new_state()] if any(randomness.draws(node, library.function) for node in model.graph.node) else []
     values = inputs | {randomness.STATE: states[0].before} if states else inputs
-    scope = Scope(library, model.graph, values)
-    scope.axes = OpenAxes(list(inputs.values()))
-    outputs = scope.outputs(listing)
-    return Graph(scope.axes.inputs, outputs, names, states)
+
+    def translated(guesses: list[Dimension] | None) -> Graph:
+        scope = Scope(replace(library, guesses=guesses), model.graph, values)
+        scope.axes = OpenAxes(list(inputs.values()))
+        outputs = scope.outputs(listing)
+        return Graph(scope.axes.inputs, outputs, names, states)
+
+    guesses: list[Dimension] = []
+    try:
+        return translated(guesses)
+    except ModelError:
+        if not guesses:
+            raise
+    return translated(None)  # Later layers have proved a guess wrong.
 
 
 def resume(deferred: Deferred, inputs: Sequence[Value]) -> list[Value]:

@@ -12,6 +12,7 @@ from onnx.defs import OpSchema
 
 from ulna.formats.onnx import file, randomness
 from ulna.formats.onnx.storage import Storage
+from ulna.graph import Dimension
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Library:
     storage: Storage
     depth: int = 0
     """How many graphs and function calls lie around the node."""
+    guesses: list[Dimension] | None = None
+    """The extents that rows have taken to be 1, if they may guess."""
 
     @classmethod
     def of(cls, model: ModelProto, storage: Storage) -> Library:

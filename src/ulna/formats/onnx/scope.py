@@ -18,6 +18,8 @@ from ulna.formats.onnx import file, randomness
 from ulna.formats.onnx.library import Library, domain_of, operator_of, schema_of
 from ulna.formats.onnx.ordering import sorted_layers
 from ulna.formats.onnx.rows import ROWS, UNOFFICIAL, Call
+from ulna.formats.onnx.rows.call import Branch
+from ulna.formats.onnx.sequences import TensorList
 from ulna.formats.sizes import SizeTable
 from ulna.formats.translation import Layer, Translator
 from ulna.graph import Graph, Source, TensorType, Value, constant, require
@@ -27,7 +29,6 @@ OLDEST_OPSET, NEWEST_OPSET = 7, 29
 """The rows know what each operator means in these versions of the standard."""
 _REFUSED_FAMILIES = {
     "strings": ("String", "Regex", "TfIdf"),
-    "sequences": ("Sequence", "ConcatFromSequence", "SplitToSequence"),
     "optionals": ("Optional",),
 }
 
@@ -63,7 +64,13 @@ class Scope(Translator[str]):
 
     def outputs(self, listing: Listing | None = None, *, resumed: bool = False) -> list[Value]:
         """The outputs of the model's main graph, of which a part may be left for run time."""
-        return self.translate(self.layers, [info.name for info in self.graph.output], listing, resumed)
+        outputs = self.translate(self.layers, [info.name for info in self.graph.output], listing, resumed)
+        if not all(map(self.is_tensor, outputs)):
+            raise UnsupportedError("a model's output cannot be a sequence")
+        return outputs
+
+    def is_tensor(self, value: Value) -> bool:
+        return not isinstance(value, TensorList)
 
     def inline(
         self,
@@ -79,12 +86,18 @@ class Scope(Translator[str]):
         """
         return Scope(self.library.nested(imports), graph, values, sizes=self.sizes)._inlined(is_body)
 
-    def branch(self, graph: GraphProto, values: Mapping[str, Value], inputs: Sequence[Value]) -> Graph:
-        """A subgraph that may not run, so what its layers need of its inputs' axes holds only inside it."""
+    def branch(self, graph: GraphProto, values: Mapping[str, Value], inputs: Sequence[Value]) -> Branch:
+        """The results of a subgraph that may not run, and a function that makes a graph of outputs.
+
+        What its layers need of its inputs' axes holds only inside it.
+        """
         inner = Scope(self.library.nested(), graph, values, sizes=SizeTable(inputs, self.sizes))
-        inner.axes = OpenAxes(inputs, (value for value in values.values() if isinstance(value.operator, Extents)))
-        outputs = inner._inlined(is_body=True)
-        return Graph(inner.axes.inputs, inner.sizes.anchored(outputs, inner.axes.inputs, inner.axes.changed))
+        inner.axes = axes = OpenAxes(
+            inputs, (value for value in values.values() if isinstance(value.operator, Extents))
+        )
+        axes.are_settled |= any(isinstance(value, TensorList) for value in values.values())  # Those keep their parts.
+        results = inner._inlined(is_body=True)
+        return results, lambda outputs: Graph(axes.inputs, inner.sizes.anchored(outputs, axes.inputs, axes.changed))
 
     def _inlined(self, is_body: bool) -> list[Value]:
         def step(layer: Layer[str]) -> None:
@@ -174,6 +187,7 @@ class Scope(Translator[str]):
                 outputs = self._call(function, call)
             else:
                 call.check_signature()
+                self._check_sequences(call)
                 results = ROWS.get(layer.source.operator, self.expand)(call)
                 outputs = self.folded(inputs, [results] if isinstance(results, Value) else results)
         except (ArithmeticError, LookupError, TypeError, ValueError, MemoryError) as error:
@@ -187,12 +201,23 @@ class Scope(Translator[str]):
                 value.name = str(key)
         return outputs
 
+    def _check_sequences(self, call: Call) -> None:
+        for position, value in enumerate(call.inputs):
+            if isinstance(value, TensorList):
+                schema: Any = call.schema
+                kinds = schema.inputs[min(position, len(schema.inputs) - 1)].types if schema else ()
+                # Exporters pass sequences through these in opsets that do not yet allow it.
+                takes = any(kind.startswith("seq") for kind in kinds) or call.name == "Identity"
+                require(takes or (call.name == "Loop" and position > 1), f"input {position} cannot be a sequence")
+
     def expand(self, call: Call) -> Sequence[Value | None]:
         """Translate an operator by the function body with which the standard defines it.
 
         Few bodies guard their intermediate results against the range of 16-bit floats, so those are widened.
         """
-        wide = replace(call, inputs=[value and terms.widened(value) for value in call.inputs])
+        wide = replace(
+            call, inputs=[terms.widened(value) if value and self.is_tensor(value) else value for value in call.inputs]
+        )
         outputs = self._expand(wide)
         if all(new is old for new, old in zip(wide.inputs, call.inputs, strict=True)):
             return outputs
@@ -273,5 +298,8 @@ def _bind(graph: GraphProto, arguments: Mapping[str, AttributeProto], absent: se
 def _type_message(value: Value | None) -> TypeProto:
     if not value:
         return TypeProto()
+    if isinstance(value, TensorList):
+        code = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+        return onnx.helper.make_sequence_type_proto(onnx.helper.make_tensor_type_proto(code, None))
     shape = [extent if isinstance(extent, int) else str(extent) for extent in value.shape]
     return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype), shape)

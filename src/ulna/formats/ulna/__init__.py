@@ -22,6 +22,7 @@ from ulna.graph import Graph, Node, Value
 from ulna.graph.metadata import Metadata
 from ulna.graph.refusals import refusal
 from ulna.ops.control import Deferred, Opaque
+from ulna.ops.extents import Guess
 from ulna.records import Array, encode
 
 VERSION = 1
@@ -32,7 +33,8 @@ def write(path: Path, graph: Graph, original: Original | None = None, metadata: 
     untranslated = [(node, node.operator) for node in _nodes(graph) if isinstance(node.operator, Opaque)]
     if refused := [(node, op.reason) for node, op in untranslated if not (original and type(op) is Deferred)]:
         raise refusal("cannot be saved", refused)
-    needs_original = untranslated or (original and any(_open_axes(original).values()))
+    guesses = any(isinstance(node.operator, Guess) for node in _nodes(graph))
+    needs_original = untranslated or (original and (guesses or any(_open_axes(original).values())))
     arrays: list[Array] = []
     document = {"version": VERSION, "model": encode(original if needs_original else graph, arrays)}
     if metadata and metadata != Metadata() and not needs_original:

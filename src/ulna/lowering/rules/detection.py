@@ -37,25 +37,30 @@ def _pick(view: View, index: Expression, shape: Shape) -> Expression:
 
 
 def _suppress(
-    context: Context, operator: NonMaxSuppression, boxes: View, table: View, scores: Value
+    context: Context, operator: NonMaxSuppression, boxes: View, table: View, scores: Value, settings: View | None = None
 ) -> tuple[View, View, View]:
     """Indices, scores and counts, from boxes [images, boxes, 4] and stored scores [images, classes, boxes]."""
     rows, length, limit = table.shape[:2], table.shape[2], operator.limit
     if table.strides[2] not in (0, 1):  # The kernel reads each row a vector at a time.
         table = context.map(table.shape, load(table))
     output = View.allocate(np.dtype(np.int32), (*rows, 1 + 2 * limit))
+    settings = settings or View.of_array(
+        np.array([operator.overlap_threshold, operator.score_threshold, operator.sigma], np.float32)
+    )
+    overlap, score, sigma = (load(settings.index(0, place)) for place in range(3))
     suppress = Suppress(
         output,
         result(output.dtype),
         boxes,
         _real(load(table), scores, table.shape),
         limit,
-        literal(operator.overlap_threshold, np.float32),
-        literal(operator.score_threshold, np.float32),
+        overlap,
+        score,
         operator.sigma,
         queue=working_memory(np.int64, rows, length),
         taken=working_memory(np.float32, rows, 4, minimum(limit, length) + WIDEST_VECTOR),
         met=working_memory(np.int32, rows, length if operator.sigma else 0),
+        given_sigma=None if sigma.function == "literal" else sigma,
     )
     counts = context.emit(suppress).index(2, 0)
     is_used = coordinate(2) < load(counts.expand(2, limit))
@@ -85,14 +90,16 @@ def _count(context: Context, taken: View) -> View:
 
 @lowers(NonMaxSuppression)
 def lower_non_max_suppression(context: Context, node: Node, operator: NonMaxSuppression) -> list[View]:
-    boxes, scores = node.operands
+    boxes, scores, *settings = node.operands
     view = context.view(boxes)
     if operator.centered:
         parts = _components(context, boxes, boxes.shape[:2])
         view = _boxes(context, view.shape[:2], [parts[i] + parts[i + 2] * half for half in (-0.5, 0.5) for i in (0, 1)])
     elif boxes.dtype != np.float32:
         view = context.map(boxes.shape, context.real(boxes, boxes.shape).cast(np.float32))
-    indices, taken, counts = _suppress(context, operator, view, context.view(scores), scores)
+    indices, taken, counts = _suppress(
+        context, operator, view, context.view(scores), scores, *map(context.view, settings)
+    )
     return [indices, context.map(taken.shape, select(load(taken) > -math.inf, load(taken), 0)), counts]
 
 

@@ -9,7 +9,7 @@ from ulna.lowering.context import Context, lowers
 from ulna.lowering.expression import size
 from ulna.lowering.views import View
 from ulna.ops.bits import BitCast
-from ulna.ops.extents import After, Extents
+from ulna.ops.extents import After, Extents, Guess
 
 
 @lowers(Extents)
@@ -20,8 +20,8 @@ def lower_extents(context: Context, node: Node, operator: Extents) -> View:
     return context.reshape(output, operator.shape)
 
 
-@lowers(After)
-def lower_after(context: Context, node: Node, operator: After) -> View:
+@lowers(After, Guess)
+def lower_after(context: Context, node: Node, operator: After | Guess) -> View:
     return context.view(node.operands[0])
 
 

@@ -25,6 +25,8 @@ from ulna.registry import Registry
 T = TypeVar("T")
 _REQUIRED: Any = object()
 _READERS_OF_NIBBLES = ("DequantizeLinear", "GatherBlockQuantized", "Identity", "Reshape", "Transpose")
+Branch: TypeAlias = tuple[list[Value], Callable[[Sequence[Value]], Graph]]
+"""A branch's results, and a function that makes its graph from the tensors that are to be its outputs."""
 
 
 class Surroundings(Protocol):
@@ -38,7 +40,7 @@ class Surroundings(Protocol):
 
     def inline(self, graph: GraphProto, values: Mapping[str, Value], *, is_body: bool = False) -> list[Value]: ...
 
-    def branch(self, graph: GraphProto, values: Mapping[str, Value], inputs: Sequence[Value]) -> Graph: ...
+    def branch(self, graph: GraphProto, values: Mapping[str, Value], inputs: Sequence[Value]) -> Branch: ...
 
     def subgraph(self, inputs: Sequence[Value]) -> AbstractContextManager[Callable[[Sequence[Value]], Graph]]: ...
 

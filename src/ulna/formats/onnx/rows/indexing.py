@@ -134,8 +134,8 @@ def non_max_suppression(call: Call) -> Value:
     require(scores.rank == 3, f"the scores {scores.type} are not [images, classes, boxes]")
     (wanted,) = call.entries(2) if call.optional(2) else [0]
     limit = call.sizes.measured(parameters.smaller(parameters.larger(wanted, 0), scores.shape[2]))
-    operator = NonMaxSuppression(
-        limit, call.number(3, 0), call.number(4, -np.inf), centered=call.flag("center_point_box")
+    operator = NonMaxSuppression(limit, 0, centered=call.flag("center_point_box"))
+    indices, _, counts = parameters.suppress(
+        call.sizes, operator, boxes, scores, call.optional(3), call.optional(4), None
     )
-    indices, _, counts = apply_many(operator, boxes, scores)
     return apply(ListSelections(symbol()), indices, counts)

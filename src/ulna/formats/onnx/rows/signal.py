@@ -7,8 +7,9 @@ import numpy as np
 from ulna.errors import UnsupportedError
 from ulna.formats import terms
 from ulna.formats.onnx.file import dtype_of
-from ulna.formats.onnx.rows.call import Call, row
+from ulna.formats.onnx.rows.call import Call, is_constant, row
 from ulna.graph import Value, constant, require
+from ulna.graph.dimensions import assume_at_least
 from ulna.graph.rewrite import apply
 from ulna.ops.indexing import Gather
 from ulna.ops.layouts import normalized_axis, reshape, subscript
@@ -48,10 +49,13 @@ def fourier_transform(call: Call) -> Value:
 
 @row("STFT")
 def short_time_transform(call: Call) -> Value:
-    signal, step, window = terms.widened(call[0]), call.number(1), call.optional(2)
+    signal, step, window = terms.widened(call[0]), call.dimension(1), call.optional(2)
     signal = reshape(signal, (*signal.shape, 1)) if signal.rank == 2 else signal  # PyTorch leaves out the last axis.
-    require(signal.rank == 3 and step > 0, f"cannot cut {signal.type} into frames that are {step} apart")
-    length = int(call.number(3, window.type.size if window else signal.shape[1]))
+    require(
+        signal.rank == 3 and assume_at_least(step, 1), f"cannot cut {signal.type} into frames that are {step} apart"
+    )
+    length = int(window.type.size if window else call.number(3, signal.shape[1]))
+    require(not is_constant(call.optional(3)) or call.number(3, length) == length, "the window is not one frame long")
     starts = terms.multiply(terms.positions((signal.shape[1] - length) // step + 1), step)
     frames = apply(Gather(1), signal, terms.add(terms.along(starts, 0, 2), terms.positions(length)))
     frames = terms.multiply(frames, reshape(terms.widened(window), (length, 1))) if window else frames

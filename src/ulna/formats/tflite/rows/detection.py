@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ulna.errors import UnsupportedError
+from ulna.formats import parameters, terms
 from ulna.formats.tflite.rows.call import Call, row
-from ulna.formats.translation import known
 from ulna.graph import Value, require
-from ulna.graph.rewrite import apply_many
+from ulna.graph.rewrite import apply, apply_many
 from ulna.graph.types import is_float
-from ulna.ops.detection import DetectionPostProcess, NonMaxSuppression, just_below
+from ulna.ops.bits import BitCast
+from ulna.ops.detection import DetectionPostProcess, NonMaxSuppression
 from ulna.ops.layouts import reshape
 
 _Number = TypeVar("_Number", int, float)
@@ -38,19 +41,22 @@ def detection_post_process(call: Call) -> Sequence[Value]:
     return apply_many(operator, call[0], call[1], call[2])
 
 
+def _just_below(threshold: Value) -> Value:
+    """The next float32 down from a positive one. Any other gives one that every overlap exceeds."""
+    threshold = terms.cast(threshold, np.float32)
+    previous = apply(BitCast(threshold.dtype), terms.subtract(apply(BitCast(np.dtype(np.int32)), threshold), 1))
+    return terms.select(terms.less(0, threshold), previous, -1)
+
+
 @row("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 def non_max_suppression(call: Call) -> Sequence[Value]:
     boxes, scores, is_soft = call[0], call[1], call.name.endswith("V5")
     if not is_float(boxes.dtype):
         raise UnsupportedError("quantized boxes are not supported")
     require(all(call[i].type.size == 1 for i in range(2, 5 + is_soft)), "each parameter must be one number")
-    (limit,), (overlap, score, *sigma) = (
-        call.dimensions(2),
-        (float(known(call[i]).item()) for i in range(3, 5 + is_soft)),
-    )
+    limit, sigma = call.dimension(2), call[5] if is_soft else None
+    rows = reshape(boxes, (1, *boxes.shape)), reshape(scores, (1, 1, *scores.shape))
     # LiteRT also drops a box whose overlap equals the threshold.
-    operator = NonMaxSuppression(limit, just_below(overlap), score, sigma[0] if is_soft else 0)
-    indices, taken, count = apply_many(
-        operator, reshape(boxes, (1, *boxes.shape)), reshape(scores, (1, 1, *scores.shape))
-    )
+    overlap = _just_below(call[3])
+    indices, taken, count = parameters.suppress(call.sizes, NonMaxSuppression(limit, 0), *rows, overlap, call[4], sigma)
     return [*(reshape(listed, (limit,)) for listed in (indices, taken)[: 1 + is_soft]), reshape(count, ())]

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import tflite
 
+from ulna.formats import parameters, terms
 from ulna.formats.tflite.rows.call import Call, row
 from ulna.graph import Value, require
 from ulna.graph.rewrite import apply, apply_many
-from ulna.ops.layouts import normalized_axis
+from ulna.ops.checks import Checked
+from ulna.ops.layouts import normalized_axis, slice_axes
+from ulna.ops.movement import Pad
 from ulna.ops.ordering import ArgExtreme, TopK
 from ulna.ops.reduction import CumulativeSum, Reduce, Reduction, SegmentReduce, without_axes
 
@@ -59,9 +62,15 @@ def cumulative_sum(call: Call) -> Value:
 
 @row("SEGMENT_SUM")
 def segment_sum(call: Call) -> Value:
-    ids = call.integers(1)
-    require(ids == sorted(ids) and min(ids, default=0) >= 0, "segment ids must be in order, and not negative")
-    return apply(SegmentReduce(Reduction.SUM, max(ids, default=-1) + 1), call[0], call[1])
+    ids, problem = call[1], "segment ids must be in order, and not negative"
+    require(ids.rank == 1 and ids.dtype.kind == "i", f"segment ids cannot be {ids.type}")
+    previous = slice_axes(apply(Pad(((1, 0),)), ids), {0: (0, ids.shape[0], 1)})
+    in_order = terms.at_most(previous, ids)
+    require(in_order.data is None or in_order.data.all(), problem)
+    ids = apply(Checked(problem), ids, in_order)
+    (last,) = call.sizes.entries(apply(Reduce(Reduction.MAXIMUM, (0,)), ids))
+    count = call.sizes.measured(parameters.total(parameters.larger(last, -1), 1))
+    return apply(SegmentReduce(Reduction.SUM, count), call[0], ids)
 
 
 @row(*_SEGMENT_REDUCTIONS)
