@@ -252,7 +252,7 @@ def test_near_normalizations_keep_their_meaning(body):
     assert "Reduce" in checked(body, rows=[2])
 
 
-def test_attention_is_two_products_and_a_softmax():
+def test_attention_takes_in_its_scales():
     heads = " ".join(
         f"{n}0 = MatMul (x, w{n}) {n}1 = Add ({n}0, bias) {n}2 = Reshape ({n}1, split) "
         f"{n} = Transpose <perm={p}> ({n}2)"
@@ -261,10 +261,7 @@ def test_attention_is_two_products_and_a_softmax():
     body = f"{heads} qs = Mul (q, half) s = MatMul (qs, k) d = Div (s, root2) p = Softmax (d) y = MatMul (p, v)"
     weights = {f"w{n}": noise(6, 6, seed=seed) for seed, n in enumerate("qkv")}
     found = checked(body, "float[1, N, 6] x", split=[1, -1, 2, 3], bias=noise(6), **weights).split()
-    assert [n for n in found if n not in ("Reshape", "Transpose")] == [
-        *["Dense"] * 3,
-        *("MatMul", "MULTIPLY", "Softmax", "MatMul"),
-    ]
+    assert [n for n in found if n not in ("Reshape", "Transpose")] == ["Dense", "Dense", "Dense", "Attention"]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,9 @@ from ulna.graph.types import is_float
 from ulna.ops.layouts import reshape, transpose
 from ulna.records import Array
 
+LARGEST_HEAD = 256
+"""A kernel keeps a block of queries and of results on its stack. Larger heads run as separate layers."""
+
 
 @dataclass(frozen=True)
 class Attention(Operator):

@@ -19,6 +19,7 @@ from ulna.passes.merge_reshapes import merge_reshapes
 from ulna.passes.merge_tables import merge_tables
 from ulna.passes.pack_embeddings import pack_embeddings
 from ulna.passes.recognize_activations import recognize_activations
+from ulna.passes.recognize_attention import recognize_attention
 from ulna.passes.recognize_normalizations import recognize_normalizations
 from ulna.passes.resize_transposed import resize_transposed
 from ulna.passes.sink_reshapes import sink_reshapes
@@ -44,6 +45,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     # Patterns are found before their constants are merged into their neighbours.
     recognize_normalizations,
     recognize_activations,
+    recognize_attention,
     sink_reshapes,
     fold_affine,
     merge_reshapes,

@@ -41,6 +41,8 @@ def _sink(node: Node, _: Uses) -> Value | None:
         return transposed(x, order) if isinstance(x.operator, Transpose) or list(order) == sorted(order) else None
     if len(node.outputs) != 1 or not (leading := _leading_transpose(node)) or not has_one_scale(node):
         return None
+    if _extends_a_cache(node):
+        return None
     leader, order = leading
     if isinstance(node.operator, Reshape):
         if not (found := _reshape_first(leader.output.shape, order, node.output.shape)):
@@ -52,6 +54,13 @@ def _sink(node: Node, _: Uses) -> Value | None:
     else:
         return None
     return Attribution(*leader.sources).of(transposed(result, order))
+
+
+def _extends_a_cache(node: Node) -> bool:
+    """Whether the node appends to an input along an open axis. In another layout, all of it would be copied twice."""
+    first = node.operands[0]
+    is_input = not first.producer and first.data is None
+    return isinstance(node.operator, Concatenate) and is_input and not isinstance(first.shape[node.operator.axis], int)
 
 
 def _leading_transpose(node: Node) -> tuple[Node, Order] | None:

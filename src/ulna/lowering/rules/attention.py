@@ -13,10 +13,7 @@ from ulna.lowering.context import Context, decline_unless, lowers
 from ulna.lowering.expression import Expression, coordinate, literal, load, maximum, minimum, result, select, size
 from ulna.lowering.functions import tanh
 from ulna.lowering.views import View
-from ulna.ops.attention import Attention
-
-LARGEST_HEAD = 256
-"""A kernel keeps a block of queries and of results on its stack. Larger heads take the expanded form."""
+from ulna.ops.attention import LARGEST_HEAD, Attention
 
 
 @lowers(Attention)

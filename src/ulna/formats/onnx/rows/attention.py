@@ -141,12 +141,14 @@ def _normalized_heads(call: Call, x: Value, letter: str, position: int) -> Value
 
 def _key_lengths(last: Value, total: Value, past: Dimension, count: Dimension) -> Value:
     """How many keys each sequence has. The run fails unless the new ones belong at the end of the cache."""
-    lengths, total = terms.add(terms.cast(reshape(last, [-1]), np.int32), 1), terms.cast(reshape(total, ()), np.int32)
-    grows = Checked("total_sequence_length must be the past length plus the new: a preallocated cache is not supported")
-    total = apply(grows, total, terms.equal(total, past + count))
+    lengths = terms.add(terms.cast(reshape(last, [-1]), np.int32), 1)
+    total = terms.broadcast_to(terms.cast(reshape(total, ()), np.int32), lengths.shape)
     shortest = terms.select(terms.equal(total, count), terms.like(total, 0), total)
     unpadded = Checked("seqlens_k must be total_sequence_length less 1: a batch may be padded only in its first run")
-    return apply(unpadded, lengths, terms.both(terms.at_most(shortest, lengths), terms.at_most(lengths, total)))
+    lengths = apply(unpadded, lengths, terms.both(terms.at_most(shortest, lengths), terms.at_most(lengths, total)))
+    # This comes last, as all before it is the same in every layer, and is then computed once.
+    grows = Checked("total_sequence_length must be the past length plus the new: a preallocated cache is not supported")
+    return apply(grows, lengths, terms.equal(total, past + count))
 
 
 @row("com.microsoft.MultiHeadAttention")
