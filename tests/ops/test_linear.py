@@ -2,6 +2,7 @@
 
 import itertools
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -80,6 +81,7 @@ def convolved(x, weights, layer, space):
 LINE = Window((4,), (2,), (3,), ((2, 5),))
 PLANE = Window((3, 2), (2, 4), (1, 2), ((1, 2), (0, 1)))
 VOLUME = Window((2, 1, 3), (1, 2, 2), (2, 1, 1), ((1, 0), (0, 0), (1, 1)))
+CROPPED = Window((5, 4), (3, 3), (1, 1), ((7, 1), (1, 0)))
 GEOMETRIES = {
     "line": (Convolution(LINE), (2, 17, 6), 9, (8,)),
     "line_depthwise": (Convolution(LINE, 6), (1, 17, 6), 12, (8,)),
@@ -88,6 +90,10 @@ GEOMETRIES = {
     "transposed_grouped": (TransposedConvolution(PLANE, 2, (3, 0)), (1, 4, 3, 6), 4, (9, 10)),
     "transposed_depthwise": (TransposedConvolution(PLANE, 5), (2, 2, 1, 5), 5, (2, 2)),
     "volume_transposed": (TransposedConvolution(VOLUME), (1, 2, 2, 3, 2), 3, (3, 3, 5)),
+    "volume": (Convolution(VOLUME), (2, 4, 3, 5, 3), 4, (3, 2, 3)),
+    "volume_doubled": (TransposedConvolution(Window.valid((2, 3, 2), (2, 2, 1))), (2, 2, 2, 3, 2), 17, (4, 5, 4)),
+    "transposed_to_one_channel": (TransposedConvolution(CROPPED, 1, (0, 2)), (2, 5, 4, 6), 1, (9, 14)),
+    "mostly_padding": (Convolution(Window((3, 3), (1, 1), (3, 6), ((3, 2), (6, 6)))), (2, 5, 6, 64), 3, (4, 6)),
 }
 
 
@@ -99,6 +105,16 @@ def test_convolution_geometry(backend, sample, geometry, late):
     weights = sample("float32", channels, *layer.window.size, shape[-1] // layer.groups)
     got = computed(backend, layer, [x, weights, bias], late)
     np.testing.assert_allclose(got, convolved(x, weights, layer, space) + bias, atol=2e-5, strict=False)
+
+
+@pytest.mark.parametrize("geometry", ["volume", "transposed_to_one_channel", "mostly_padding"])
+def test_restated_convolutions_keep_each_channel_s_scale_and_the_zero_point(sample, geometry):
+    layer, shape, _, _ = GEOMETRIES[geometry]
+    arrays = [sample("int8", *shape), sample("int8", 3, *layer.window.size, shape[-1]), sample("int32", 3)]
+    quantizations = [Quantization(0.1, -7), Quantization((0.01, 0.02, 0.005), (0, 0, 0), 0), None]
+    layer = replace(layer, result=Element("int8", Quantization(2.0, 5)))
+    got, expected = (computed(backend, layer, arrays, (0,), quantizations) for backend in ("cpu", "reference"))
+    np.testing.assert_array_equal(got, expected)
 
 
 @pytest.mark.parametrize("late", [(0,), (0, 1)], ids=["constant", "fed"])

@@ -11,8 +11,10 @@ from ulna.graph.dimensions import minimum, substitute, symbol
 from ulna.ops.detection import NonMaxSuppression
 from ulna.ops.indexing import Merge, ScatterElements, ScatterND
 from ulna.ops.ordering import TopK
+from ulna.ops.overlap import OverlapAdd
 from ulna.ops.reduction import CumulativeSum, Reduction, SegmentReduce
 from ulna.ops.regions import RegionAlign
+from ulna.ops.windows import Window
 
 N = symbol("n")
 random = np.random.default_rng(0)
@@ -53,6 +55,7 @@ def suppression(limit, **settings):
     return NonMaxSuppression(minimum(limit, N), 0.3, **settings), operands
 
 
+OVERLAPPING = Window((2, 3), (2, 1), (1, 2), ((1, 0), (1, 3)))
 PORTABLE = {
     "top_k": (TopK(0, minimum(N, 20)), [tied("f", N, 70)]),
     "suppression": suppression(999, score_threshold=-5),
@@ -61,6 +64,7 @@ PORTABLE = {
         [uniform("f", 1, 5, 1, N, 4), uniform("f", 0, 1, 1, 2, N)],
     ),
     "running_sums": (CumulativeSum(1, exclusive=True, reverse=True), [tied("i4", 2, N, 19)]),
+    "overlap_add": (OverlapAdd(OVERLAPPING, (5, 21)), [tied("i4", N, 2, 3, 3, 21)]),
     "scatter_rows": (ScatterND(merge=Merge.ADD), [tied("i4", 5, 19), uniform("i8", 0, 5, N, 1), tied("i4", N, 19)]),
 }
 OTHERS = {
@@ -92,6 +96,10 @@ OTHERS = {
 @pytest.mark.parametrize("name", PORTABLE | OTHERS)
 def test_on_cpu(name):
     assert_equals_reference("cpu", *(PORTABLE | OTHERS)[name], lengths=(0, 1, 7, 32, 75))
+
+
+def test_windows_add_up_in_an_image_of_any_width():
+    assert_equals_reference("cpu", OverlapAdd(OVERLAPPING, (5, N)), [tied("f", 2, 2, 3, 3, N)], lengths=(1, 7, 37))
 
 
 @pytest.mark.whole_table

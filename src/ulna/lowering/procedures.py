@@ -48,7 +48,7 @@ class Scatter(Procedure):
     """Changes some elements of an output [rows, extent, width] that earlier primitives have filled.
 
     At each place of [rows, count, width], in order, the element that `positions` names along the middle axis becomes
-    `expression`, in which the result is that element as it stands.
+    `expression`, in which the result is that element as it stands. The output's lines may overlap in memory.
     """
 
     positions: View

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ulna.graph import Dimension
 from ulna.graph.dimensions import ceiling_divide, maximum, product
@@ -85,3 +85,10 @@ def _phases(context: Context, window: Window, x: View, zero_point: int, output: 
             context.write(part, literal(0, part.dtype))
         elif product(part.shape) != 0:
             yield Slide(image, part, Window.valid([len(some) for some in taps], dilations=gaps), tuple(taps))
+
+
+def split_axis(view: View, axis: int, groups: int) -> View:
+    """With an axis as two: the group, and the index within it."""
+    width = view.shape[axis] // groups
+    grouped = view.slice(axis, 0, width).expand(axis, groups)
+    return replace(grouped, strides=(*view.strides[:axis], view.strides[axis] * width, *grouped.strides[axis + 1 :]))

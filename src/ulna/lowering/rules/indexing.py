@@ -41,6 +41,7 @@ from ulna.ops.indexing import (
     ScatterND,
     UpdateSlice,
 )
+from ulna.ops.overlap import OverlapAdd
 from ulna.ops.reduction import Reduction, SegmentReduce, identity
 from ulna.records import Array
 
@@ -207,6 +208,23 @@ def _constant_winners(node: Node, operator: Scatter, depth: int) -> Array | None
         return node.evaluate([np.full(x.type.static_shape[:depth], -1, np.int32), indices.data, numbers])[0].ravel()
     except InputError:  # The kernel's own check reports it, if the layer ever runs.
         return None
+
+
+@lowers(OverlapAdd)
+def lower_overlap_add(context: Context, node: Node, operator: OverlapAdd) -> View:
+    """Each line of places is added to a padded plane at once. A line may start at any element of it."""
+    (x,), window = node.operands, operator.window
+    (planes, *lines, width), step = x.shape, window.strides[-1]
+    terms = context.reshape(context.view(x), (planes, product(lines), width))
+    sums = context.map((planes, *operator.padded_space), literal(0, _summable(terms, x.element).dtype))
+    moves = zip((*window.dilations, *window.strides[:-1]), (*sums.strides[1:], *sums.strides[1:-1]), strict=True)
+    offsets = (coordinate(axis) * size(gap * stride) for axis, (gap, stride) in enumerate(moves))
+    starts = context.reshape(context.map(tuple(lines), sum(offsets, literal(0, np.int32))), terms.shape[1:2])
+    plane = product(operator.padded_space)
+    targets = View(sums.buffer, (planes, plane - (width - 1) * step, width), (plane, 1, step))
+    _merged(context, targets, starts.expand(1, width).broadcast(terms.shape), _summable(terms, x.element), Merge.ADD)
+    corner = (0, *(before for before, _ in window.padding))
+    return encoded(context, sums.region(corner, node.output.shape), x.element)
 
 
 @lowers(UpdateSlice)

@@ -19,12 +19,13 @@ from ulna.graph.dimensions import bounds, product
 from ulna.graph.types import DType, code_range, is_float
 from ulna.lowering import primitives, quantized
 from ulna.lowering.context import Context, lowers
+from ulna.lowering.convolving import Filter, is_mostly_padding, merges_phases, tap_by_tap, transposed_at_once
 from ulna.lowering.expression import Expression, literal, load, result
 from ulna.lowering.matrix_product import MatrixProduct
 from ulna.lowering.quantized import Requantization
 from ulna.lowering.rules.dynamic_range import Quantized, quantize_slices
 from ulna.lowering.rules.elementwise import clamped
-from ulna.lowering.sliding import Slide, leaves_gaps, slides
+from ulna.lowering.sliding import Slide, leaves_gaps, slides, split_axis
 from ulna.lowering.views import View
 from ulna.ops.elementwise import stored_bounds
 from ulna.ops.linear import (
@@ -90,6 +91,8 @@ class _Layer:
     @property
     def is_usual(self) -> bool:
         """Whether a contraction's own bias and requantization make the output."""
+        if is_mostly_padding(self.operator, self.x.shape, self.output.shape):
+            return False
         if leaves_gaps(self.operator) or (self.bias and (self.bias.data is None or self.bias.dtype.itemsize > 4)):
             return False
         eight_bits = self.x.dtype.itemsize == self.output.dtype.itemsize == 1
@@ -111,7 +114,9 @@ class _Layer:
     def constant_kernel(self) -> Array | None:
         """The weights as a contraction takes them, with the output channel first. None if it cannot."""
         weights, dtype = self.weights, self.input.codes.dtype
-        if weights.data is None or not weights.data.size or self.weights_zero_point or self.window_rank > 2:
+        if weights.data is None or not weights.data.size or self.weights_zero_point:
+            return None
+        if self.window_rank > 2 and not self._unfolds(weights.data):
             return None
         is_matrix_product = isinstance(self.operator, MatMul)
         if is_matrix_product and math.prod(weights.data.shape[:-2]) != 1:
@@ -125,6 +130,12 @@ class _Layer:
         else:
             return None
         return kernel.reshape(kernel.shape[-2:]).T if is_matrix_product else kernel
+
+    def _unfolds(self, kernel: Array) -> bool:
+        """Whether a layer of over two spatial axes can be one of two. A depthwise one would lose its vectors."""
+        if isinstance(self.operator, TransposedConvolution):
+            return merges_phases(self.operator, len(kernel))
+        return kernel.shape[-1] > 1 or self.groups == 1
 
     def safe_pieces(self, kernel: Array) -> list[slice]:
         """Stretches of the depth whose sums neither overflow int32 nor lose their digits in float32.
@@ -169,12 +180,19 @@ class _Layer:
         terms = []
         for piece in pieces:
             part = image.slice(image.rank - 1, piece.start, (piece.stop - piece.start) * self.groups)
-            sums = self._contract(part, self.x.element.zero_point, kernel[..., piece], result(summed))
-            terms.append(load(sums).cast(dtype))
+            terms.append(self._bare_sums(part, kernel[..., piece], result(summed)).cast(dtype))
         if zero_point:
             totals = quantized.constant(-kernel.reshape(len(kernel), -1).sum(1), dtype, shape)
             terms.append(load(zero_point.broadcast(shape)).cast(dtype) * totals)
         return reduce(add, terms)
+
+    def _bare_sums(self, x: View, kernel: Array, sums: Expression) -> Expression:
+        operator, zero_point, shape = self.operator, self.x.element.zero_point, self.output.shape
+        if not is_mostly_padding(operator, self.x.shape, shape):
+            return load(self._contract(x, zero_point, kernel, sums))
+        assert isinstance(operator, Convolution)
+        x = self._centered(x, self.x, None, _FLOAT32) if self.sums_floats else x
+        return tap_by_tap(self.context, self._filter(zero_point, kernel, sums), operator.window, x, shape)
 
     def _contract(
         self,
@@ -185,36 +203,31 @@ class _Layer:
         bias: Array | None = None,
         requantization: Requantization | None = None,
     ) -> View:
-        context, outputs, depth = self.context, len(kernel), kernel.shape[-1]
-        output, sum_type = View.allocate(expression.dtype, self.output.shape), _FLOAT32 if self.sums_floats else _INT32
-        bias = np.zeros(outputs, sum_type) if bias is None else bias.astype(sum_type)
+        context, operator, shape = self.context, self.operator, self.output.shape
+        weights = self._filter(zero_point, kernel, expression, bias, requantization)
         if self.sums_floats:
             x = self._centered(x, self.x, None, _FLOAT32)
-        kind: type[primitives.Contraction] = primitives.Convolution
-        groups = self.groups
-        if depth == 1 and groups > 1:
-            if outputs > groups:  # A depth multiplier: repeat each input channel.
-                x = context.reshape(x.expand(x.rank, outputs // groups), (*x.shape[:-1], outputs))
-            kind, groups, depth = primitives.Depthwise, 1, outputs
-        width = outputs // groups
-        for slide in map(Slide.planar, slides(context, self.operator, x, zero_point, output)):
-            taps = kernel[:, *(slice(some.start, None, some.step) for some in slide.taps)]
-            taps = taps.reshape(outputs, *slide.window.size, -1)
-            for group in range(groups):
-                channels = slice(group * width, (group + 1) * width)
-                context.emit(
-                    kind(
-                        slide.output.slice(3, channels.start, width),
-                        expression,
-                        slide.image.slice(3, group * depth, depth),
-                        taps[channels],
-                        bias[channels],
-                        slide.window,
-                        zero_point,
-                        requantization and replace(requantization, ratios=requantization.ratios[channels]),
-                    )
-                )
+        if merges_phases(operator, len(kernel)):
+            assert isinstance(operator, TransposedConvolution)
+            return transposed_at_once(context, weights, operator.window, x, shape)
+        if kernel.shape[-1] == 1 and len(kernel) > self.groups > 1:  # A depth multiplier: repeat each input channel.
+            x = context.reshape(x.expand(x.rank, len(kernel) // self.groups), (*x.shape[:-1], len(kernel)))
+        output = View.allocate(expression.dtype, shape)
+        for slide in slides(context, operator, x, zero_point, output):
+            weights.emit(context, slide)
         return output
+
+    def _filter(
+        self,
+        zero_point: int,
+        kernel: Array,
+        expression: Expression,
+        bias: Array | None = None,
+        requantization: Requantization | None = None,
+    ) -> Filter:
+        sum_type = _FLOAT32 if self.sums_floats else _INT32
+        bias = np.zeros(len(kernel), sum_type) if bias is None else bias.astype(sum_type)
+        return Filter(kernel, bias, self.groups, zero_point, requantization, expression)
 
     def general_sums(self) -> Expression:
         context, dtype = self.context, self._general_type()
@@ -298,16 +311,9 @@ def _reduce_windows(context: Context, slide: Slide, weights: View, groups: int) 
     for axis, taps in enumerate(slide.taps, 1):
         weights = weights.slice(axis, taps.start, len(taps), taps.step)
     image = context.pad(slide.image, ((0, 0), *window.padding, (0, 0)), literal(0, weights.dtype))
-    output, extents = _split(slide.output, rank - 1, groups), weights.shape[1:]
-    patches = _split(image.windows(window), rank - 1, groups)
+    output, extents = split_axis(slide.output, rank - 1, groups), weights.shape[1:]
+    patches = split_axis(image.windows(window), rank - 1, groups)
     patches = patches.transpose((*range(rank), *range(rank + 1, patches.rank), rank)).expand(rank)
     shape = (*output.shape, *extents)
-    products = load(replace(patches, shape=shape)) * load(_split(weights, 0, groups).broadcast(shape))
+    products = load(replace(patches, shape=shape)) * load(split_axis(weights, 0, groups).broadcast(shape))
     context.emit(primitives.Reduce(output, result(output.dtype), products, extents, "add"))
-
-
-def _split(view: View, axis: int, groups: int) -> View:
-    """With an axis as two: the group, and the index within it."""
-    width = view.shape[axis] // groups
-    grouped = view.slice(axis, 0, width).expand(axis, groups)
-    return replace(grouped, strides=(*view.strides[:axis], view.strides[axis] * width, *grouped.strides[axis + 1 :]))

@@ -37,11 +37,12 @@ def emit_scatter(kernel: Kernel, primitive: Scatter) -> Extent:
     rows, count, width = positions.shape
     lanes = _at_most(2 * kernel.recipes.lanes, width) if (positions.strides[2], output.strides[2]) == (0, 1) else 1
     whole = width // lanes * lanes
+    rest = width % lanes if isinstance(width, int) else 1
     with (
         kernel.loop(kernel.first_row, kernel.end_row) as row,
         kernel.loop(0, kernel.size(count), may_be_empty=True) as step,
     ):
-        for first, end, at_once in ((0, whole, lanes), (whole, width, 1)):  # No update may be merged twice.
+        for first, end, at_once in ((0, whole, lanes), (whole, width, rest)):  # No update may be merged twice.
             if first == end:
                 continue
             with kernel.loop(kernel.size(first), kernel.size(end), at_once, may_be_empty=True) as column:

@@ -52,12 +52,16 @@ def emit_scan(kernel: Kernel, primitive: Scan, tiling: Tiling) -> None:
 def emit_scatter(kernel: Kernel, primitive: Scatter, tiling: Tiling) -> None:
     output, positions = primitive.output, primitive.positions
     rows, count, width = static(positions.shape)
-    (row,), span = kernel.split([rows], width, 1, 2)
-    with kernel.loop("step", count) as step:
-        at = [row, step, span.first]
+    lines_overlap = int(output.strides[1]) <= (width - 1) * int(output.strides[2])  # Then one item takes them all.
+    (row,), span = kernel.split([rows], 1 if lines_overlap else width, 1, 2)
+    with (
+        kernel.loop("step", count) as step,
+        kernel.loop("column", width) if lines_overlap else contextlib.nullcontext(span.first) as column,
+    ):
+        at = [row, step, column]
         given = kernel.load(positions, weighted_sum(at, positions.strides))
         index = kernel.declare("int", f"clamp({given.text}, 0, {int(output.shape[1]) - 1})", "index")
-        element = _element(kernel, output, row, index, span.first)
+        element = _element(kernel, output, row, index, column)
         merged = Renderer(kernel, at, span, kernel.let(output.dtype, 1, element))(primitive.expression)
         kernel.line(f"{element} = {merged.text};")
 

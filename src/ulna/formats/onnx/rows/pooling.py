@@ -14,13 +14,14 @@ from ulna.formats import terms
 from ulna.formats.onnx.rows.call import Call, row
 from ulna.formats.onnx.rows.reduction import reduced
 from ulna.formats.onnx.rows.windows import explicit_window, window_over
-from ulna.graph import Value, constant, require
+from ulna.graph import Value, require
 from ulna.graph.dimensions import product
 from ulna.graph.rewrite import apply
 from ulna.ops.indexing import ScatterElements
 from ulna.ops.layouts import reshape, slice_axes, transpose
 from ulna.ops.linear import TransposedConvolution
 from ulna.ops.movement import Pad
+from ulna.ops.overlap import OverlapAdd
 from ulna.ops.pooling import Pool, Pooling
 from ulna.ops.reduction import Reduction
 from ulna.ops.unary import Function
@@ -113,12 +114,9 @@ def max_unpool(call: Call) -> Value:
 
 @row("Col2Im")
 def columns_to_image(call: Call) -> Value:
-    """A transposed convolution of each channel, whose kernel sends each row of a column to its place."""
     x, space, size = call[0], tuple(call.dimensions(1)), call.integers(2)
     window, taps = explicit_window(call, size), math.prod(size)
     require(x.rank == 3, f"expected [batch, channels * taps, windows], not {x.type}")
     channels, counts = x.shape[1] // taps, window.output_space(space)
-    columns = terms.channels_last(reshape(x, (x.shape[0] * channels, taps, *counts)))
-    kernel = constant(np.eye(taps).reshape(1, *size, taps).astype(x.dtype))
-    image = apply(TransposedConvolution(window).resized(counts, space), columns, kernel)
+    image = apply(OverlapAdd(window, space), reshape(x, (x.shape[0] * channels, *size, *counts)))
     return reshape(image, (x.shape[0], channels, *space))
