@@ -232,7 +232,7 @@ def test_bad_options(arguments, phrase, tmp_path):
 
 def test_a_failure_leaves_earlier_files_alone(tmp_path):
     (tmp_path / "net.o").write_bytes(DIGITS.read_bytes())
-    ulna_command("export", tmp_path / "net.o", "-o", tmp_path).assert_refused("the model being exported")
+    ulna_command("export", tmp_path / "net.o", "-o", tmp_path).assert_refused("will not write over")
     (tmp_path / "net.h").mkdir()
     ulna_command("export", DIGITS, "-o", tmp_path).assert_refused("not a regular file")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["net.h", "net.o"]
