@@ -70,9 +70,18 @@ def test_frames_of_any_size_match_opencv(colours, fit, channels):
         np.testing.assert_allclose(pixels[0].astype(int), wanted, atol=4 if colours == "nv12" else 2)
 
 
-def test_opencl_gives_the_same_pixels():
+@pytest.mark.parametrize("layout", [(1, 3, 4, 40), (1, 4, 40, 3)])
+def test_a_wide_input_is_normalized_within_the_kernel(layout):
+    graph, frame = ulna.preprocess(echo(layout, "float32"), normalize="imagenet"), frame_of("rgb", 4, 40)
+    result = ulna.load(graph, backends=["cpu"]).run(frame)["output"][0]
+    wanted = (frame / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    np.testing.assert_allclose(result, wanted if layout[3] == 3 else wanted.transpose(2, 0, 1), atol=1e-5)
+
+
+def test_opencl_gives_the_same_pixels(thorough):
     require_device()
-    graph, frame = ulna.preprocess(echo([1, 20, 23, 3]), "nv12", fit="letterbox"), frame_of("nv12", 54, 96)
+    colours = "nv12" if thorough else "bgr"
+    graph, frame = ulna.preprocess(echo([1, 20, 23, 3]), colours, fit="letterbox"), frame_of(colours, 54, 96)
     device, reference = (ulna.load(graph, backends=[backend]).run(frame) for backend in ("opencl", "reference"))
     np.testing.assert_array_equal(device["output"], reference["output"])
 

@@ -19,6 +19,7 @@ from ulna.errors import UnsupportedError
 from ulna.graph import Graph
 from ulna.graph.dimensions import bounds
 from ulna.lowering.attention import without_attention
+from ulna.lowering.blend_pixels import BlendPixels
 from ulna.lowering.block_product import as_reductions
 from ulna.lowering.context import decline_unless
 from ulna.lowering.expression import Expression, walk
@@ -45,6 +46,7 @@ LARGEST_INDEX = 2**31 - 1
 
 _EMITTERS: dict[type, Callable[..., None]] = {
     Map: emit_map,
+    BlendPixels: emit_map,  # Once it is restated.
     Reduce: emit_reduce,
     Convolution: emit_convolution,
     Depthwise: emit_depthwise,
@@ -137,6 +139,8 @@ class Compilation:
 
 
 def _restated(primitive: Primitive) -> Primitive:
+    if isinstance(primitive, BlendPixels):
+        return primitive.as_map()
     if isinstance(primitive, MatrixProduct) and primitive.output.shape[-2] == 1:
         return primitive.as_reduce()  # One row has too few results to fill a device, unless teams share them.
     return with_fewest_axes(primitive) if isinstance(primitive, Map) else primitive

@@ -6,6 +6,7 @@ import contextlib
 
 from ulna.backends.cpu.kernels import winograd
 from ulna.backends.cpu.kernels.attention import emit_attention
+from ulna.backends.cpu.kernels.blend_pixels import emit_blend_pixels
 from ulna.backends.cpu.kernels.block_product import emit_block_product, emit_round_runs
 from ulna.backends.cpu.kernels.convolution import ConvolutionKernel
 from ulna.backends.cpu.kernels.depthwise import DepthwiseKernel
@@ -16,6 +17,7 @@ from ulna.backends.cpu.kernels.procedures import emit_find, emit_scan, emit_scat
 from ulna.backends.cpu.kernels.selection import emit_sort, emit_suppress
 from ulna.backends.cpu.recipes.portable import Recipes
 from ulna.lowering.attention import Attend
+from ulna.lowering.blend_pixels import BlendPixels
 from ulna.lowering.block_product import BlockProduct, RoundRuns
 from ulna.lowering.matrix_product import MatrixProduct
 from ulna.lowering.primitives import Convolution, Depthwise, Map, Primitive, RaggedReduce, Reduce
@@ -63,6 +65,8 @@ def _emit(kernel: Kernel, primitive: Primitive, recipes: Recipes, by_rows: bool)
             return emit_attention(kernel, primitive, by_rows=by_rows)
         case MatrixProduct():
             return emit_matrix_product(kernel, primitive, by_rows=by_rows)
+        case BlendPixels():
+            return emit_blend_pixels(kernel, primitive, by_rows=by_rows)
         case BlockProduct():
             return emit_block_product(kernel, primitive)
         case RoundRuns():
