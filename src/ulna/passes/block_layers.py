@@ -44,5 +44,5 @@ def _merge(node: Node, _: Uses) -> Value | None:
 
 def _expand(node: Node, _: Uses) -> Value | None:
     if isinstance(node.operator, BlockMatrix) and all(value.data is not None for value in node.operands):
-        return constant(*node.evaluate([value.data if value else None for value in node.inputs]))
+        return constant(node.evaluate([value.data if value else None for value in node.inputs])[0])
     return None

@@ -62,6 +62,7 @@ def test_weights_stay_narrow(kind, bytes_a_weight, tmp_path):
     assert sizes[1] - sizes[0] < 1.25 * bytes_a_weight * 4 * OUTPUTS * DEPTH
 
 
+@pytest.mark.whole_table
 @pytest.mark.parametrize("target", ["x86-64-v2", "cortex-a53", "neoverse-v1", "cortex-a7"])
 def test_other_targets(target, tmp_path):
     machine, subjects = Machine(target), []

@@ -12,6 +12,9 @@ from ulna.graph.evaluate import evaluate
 from ulna.graph.nodes import constant, placeholder
 from ulna.graph.rewrite import apply
 from ulna.graph.types import DType, code_range
+from ulna.ops.blocks import BlockDense, Blocks
+from ulna.ops.elementwise import Arithmetic, Binary
+from ulna.ops.layouts import subscript
 from ulna.ops.linear import Convolution, Dense
 from ulna.ops.windows import Window
 from ulna.records import Array
@@ -42,11 +45,21 @@ def _layers(x: Value, random: np.random.Generator) -> list[Value]:
         return x, weights, constant(bias)
 
     return [
+        *([_block_layer(x, random)] if x.dtype == np.float32 else []),
         apply(Convolution(window, result=_element(x.dtype, 2500.0)), *operands(37, 3, 3, channels)),
         apply(Convolution(window, channels, result=_element(x.dtype, 250.0)), *operands(channels, 3, 3, 1)),
         apply(Dense(result=_element(x.dtype, 800.0), bounds=(0.0, np.inf)), *operands(70, channels)),
         apply(Dense(result=_element(x.dtype, 400.0)), *operands(70, channels, bits=7)),
     ]
+
+
+def _block_layer(x: Value, random: np.random.Generator) -> Value:
+    """Seven rows are a tile and one more. Every run is made to reach 127, so rounding leaves its whole numbers."""
+    peaks = constant(np.where(np.arange(_SHAPE[-1]) % 32, -127, 127).astype(np.float32))
+    rows = apply(Binary(Arithmetic.MAXIMUM), subscript(x, [0, slice(None), 0]), peaks)
+    blocks, scales = Blocks(_SHAPE[-1], 32), constant(_numbers(x.dtype, (32, 3), random))
+    codes = constant(_numbers(np.dtype(np.uint8), (32, 3, 16), random))
+    return apply(BlockDense(blocks, rounds_input=True), rows, codes, scales)
 
 
 def _element(dtype: DType, scale: float) -> Element:
