@@ -56,6 +56,7 @@ def test_only_accuracy_level_4_rounds_the_input():
         (block_product(s=scales(20)), "the scales"),
         (block_product(inputs=", z", z=octets(13)), "the zero points"),
         (build("float[4] x", "y = QuantizeLinear(x, s, z)", opset=21, s=1.0, z=nibbles(signed=True)), "int4"),
+        (build("float[4] x", "y = Identity(w)", opset=21, w=nibbles(4, signed=False)), "output cannot be int4"),
     ],
 )
 def test_refusals_name_their_cause(model, message):

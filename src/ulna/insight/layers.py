@@ -13,6 +13,7 @@ from ulna.formats.listing import Listing, NamedTensor
 from ulna.graph import Dimension, Graph, Node, Source, Value
 from ulna.graph.dimensions import product
 from ulna.guard import guarded
+from ulna.ops.blocks import BlockDense
 from ulna.ops.control import Opaque
 from ulna.ops.linear import SumOfProducts, TransposedConvolution
 from ulna.ops.recurrent import Operands, Recurrent
@@ -89,6 +90,8 @@ def multiply_adds(node: Node) -> Dimension:
             x, weights = node.operands[:2]
             summed = node.operator.summed_axes(x.rank, weights.rank)[1]
             return node.output.type.size * product([weights.shape[axis] for axis in summed])
+        case BlockDense():
+            return node.output.type.size * node.operator.blocks.depth
         case Recurrent():
             given: Operands[Any] = Operands(*node.inputs)
             matrices = (given.weights, given.recurrent_weights, given.projection)

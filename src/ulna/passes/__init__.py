@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ulna.graph import Graph
 from ulna.passes.block_layers import block_layers
@@ -56,8 +56,8 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
 )
 
 
-def optimize(graph: Graph) -> Graph:
+def optimize(graph: Graph, passes: Iterable[Callable[[Graph], Graph]] = PASSES) -> Graph:
     """Subgraphs are left as they are: each is optimized when it is compiled."""
-    for run_pass in PASSES:
+    for run_pass in passes:
         graph = run_pass(graph)
     return graph

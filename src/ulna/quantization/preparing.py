@@ -13,7 +13,8 @@ from ulna.ops.elementwise import Convert
 from ulna.ops.linear import Linear
 from ulna.ops.pooling import Pool
 from ulna.ops.resize import Resize
-from ulna.passes import optimize
+from ulna.passes import PASSES, optimize
+from ulna.passes.pack_embeddings import pack_embeddings
 from ulna.records import transform
 
 _FLOAT16 = Element(np.dtype(np.float16))
@@ -21,7 +22,8 @@ _FLOAT16 = Element(np.dtype(np.float16))
 
 def prepared(graph: Graph) -> Graph:
     """Optimizing folds normalizations and activations into the layers, which is what their ranges must be of."""
-    return rewrite(optimize(_widened(graph)), lambda node, _: _for_any_type(node))
+    passes = [each for each in PASSES if each is not pack_embeddings]  # It would hide a dense layer.
+    return rewrite(optimize(_widened(graph), passes), lambda node, _: _for_any_type(node))
 
 
 def _for_any_type(node: Node) -> Value | None:

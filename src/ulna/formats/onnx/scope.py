@@ -67,6 +67,8 @@ class Scope(Translator[str]):
         outputs = self.translate(self.layers, [info.name for info in self.graph.output], listing, resumed)
         if not all(map(self.is_tensor, outputs)):
             raise UnsupportedError("a model's output cannot be a sequence")
+        if any(value.dtype.name in file.NIBBLE_TYPES for value in outputs):
+            raise UnsupportedError("a model's output cannot be int4 or uint4")
         return outputs
 
     def is_tensor(self, value: Value) -> bool:
