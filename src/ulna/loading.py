@@ -112,13 +112,15 @@ def _compile_file(
     external = ExternalFiles(path, mapped=True)
     if not (compiled and _digests(external, other_files) == other_files):
         external = ExternalFiles(path)
-        compiled = compile_model(import_graph(data, path, shapes, signature, extra_outputs, external), backends)
+        graph = import_graph(data, path, shapes, signature, extra_outputs, external, keeps_open=True)
+        compiled = compile_model(graph, backends)
         other_files = _digests(external, external.paths)
         compiled = replace(compiled, reads_other_files=bool(other_files))
         open_axes = {name: axes for name, axes in formats.open_axes(data, signature).items() if name not in shapes}
         if any(open_axes.values()):
             inputs = tuple(replace(spec, open_axes=open_axes.get(spec.name, ())) for spec in compiled.inputs)
-            compiled = replace(compiled, inputs=inputs, original=np.array(data, np.uint8))
+            is_pinned = all(value.type.is_static for value in graph.inputs)
+            compiled = replace(compiled, inputs=inputs, original=np.array(data, np.uint8) if is_pinned else None)
         if is_cached:
             cache.store(key, (compiled, other_files))
     return compiled

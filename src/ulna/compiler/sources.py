@@ -70,8 +70,12 @@ def import_graph(
     signature: str | None,
     extra_outputs: Sequence[str] = (),
     external: ExternalFiles | None = None,
+    *,
+    keeps_open: bool = False,
 ) -> Graph:
-    read = functools.partial(read_graph, data, path, shapes, signature, external)
+    """With `keeps_open`, the axes that have a default extent become symbols, if the model allows that."""
+    asked = {**formats.open_shapes(data, signature), **shapes} if keeps_open else shapes
+    read = functools.partial(read_graph, data, path, asked, signature, external)
     return fix_shapes(with_extra_outputs(read, extra_outputs), shapes)
 
 

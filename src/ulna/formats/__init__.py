@@ -6,11 +6,11 @@ import importlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, Protocol, TypeAlias, cast
 
 from ulna import archive, system
 from ulna.errors import ModelError
-from ulna.graph import Graph, TensorType, Value
+from ulna.graph import Dimension, Graph, Shape, Symbolic, TensorType, Value
 from ulna.graph.metadata import Metadata
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ulna.formats.listing import Listing
     from ulna.ops.control import Deferred
 
-Shapes = Mapping[str, Sequence[int]]
+Shapes: TypeAlias = Mapping[str, Sequence[Dimension]]
 
 
 class Importer(Protocol):
@@ -43,6 +43,12 @@ class Importer(Protocol):
 
     def data_files(self, data: memoryview) -> list[str]:
         """The other files that the model names. Only ONNX and TFLite have this."""
+
+    def open_shapes(self, data: memoryview, signature: str | None) -> dict[str, Shape]:
+        """Only TFLite and Ulna's own format have this."""
+
+    def optional_inputs(self, data: memoryview) -> dict[str, TensorType]:
+        """Only ONNX has this."""
 
     def resume(self, deferred: Deferred, inputs: Sequence[Value]) -> list[Value]:
         """The outputs of layers that this importer put off, now that their inputs are known."""
@@ -99,25 +105,25 @@ def _has_armnn_root(data: memoryview) -> bool:
 
 def open_axes(data: memoryview, signature: str | None) -> dict[str, tuple[int, ...]]:
     """For each input, the axes whose extent in the graph is only an example. Only TFLite has such."""
-    match identify(data):
-        case "tflite":
-            from ulna.formats import tflite
+    return {
+        name: tuple(axis for axis, extent in enumerate(shape) if isinstance(extent, Symbolic))
+        for name, shape in open_shapes(data, signature).items()
+    }
 
-            return tflite.open_axes(data, signature)
-        case "ulna":
-            from ulna.formats import ulna
 
-            return ulna.open_axes(data)
-    return {}
+def open_shapes(data: memoryview, signature: str | None) -> dict[str, Shape]:
+    """The shapes of the inputs that have `open_axes`, with symbols for those. `axis_names` knows their defaults.
+
+    As an importer's `shapes`, they ask for a graph that takes any size. Where the file's constants or its state allow
+    only one size at a time, that graph has the defaults after all.
+    """
+    format = identify(data)
+    return importer(format).open_shapes(data, signature) if format in ("tflite", "ulna") else {}
 
 
 def optional_inputs(data: memoryview) -> dict[str, TensorType]:
     """Inputs that have a default in the file. Each is a constant, unless `shapes` names it. Only ONNX has such."""
-    if identify(data) != "onnx":
-        return {}
-    from ulna.formats import onnx
-
-    return onnx.optional_inputs(data)
+    return importer("onnx").optional_inputs(data) if identify(data) == "onnx" else {}
 
 
 def read_metadata(data: memoryview, signature: str | None = None) -> Metadata:

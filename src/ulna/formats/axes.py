@@ -11,9 +11,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ulna.graph import Dimension, Symbolic, TensorType, Value
+from ulna.formats.sizes import symbols_of
+from ulna.graph import Dimension, Node, Symbolic, TensorType, Value
 from ulna.graph.axis_names import hint, numbered
-from ulna.graph.dimensions import substitute, symbol
+from ulna.graph.dimensions import collecting_assumptions, substitute, symbol
 from ulna.graph.rewrite import apply
 from ulna.ops.extents import Extents
 
@@ -39,6 +40,7 @@ class OpenAxes:
         self.changed: list[Value] = []
         """The inputs whose types now claim that an extent equals another input's, which a run must check."""
         self._seen_through = list(seen_through)
+        self._observed: set[Node] = set()
         self._related: list[tuple[str, str]] = []
         self._count()
 
@@ -48,9 +50,19 @@ class OpenAxes:
         self.are_settled = len(set(map(hint, self._axes))) == len(self._axes)
         """Whether no two symbols have one name."""
 
-    def observe(self, assumed: Iterable[Symbolic], outputs: Iterable[Value]) -> None:
-        """`assumed` are the formulas that a layer needs to be at least zero."""
-        extents = {extent for value in outputs for extent in value.shape}
+    def observe(self, outputs: Iterable[Value]) -> None:
+        """Look for relations in the nodes that a layer has made."""
+        assumed: set[Symbolic] = set()
+        extents: set[Dimension] = set()
+        pending = [] if self.are_settled else [value.producer for value in outputs]
+        while pending:
+            if (node := pending.pop()) and node not in self._observed:
+                self._observed.add(node)
+                pending += [value.producer for value in node.operands]
+                extents.update(extent for value in node.outputs for extent in value.shape)
+                names = symbols_of(node.operands) | node.symbols
+                if len(set(map(hint, names))) < len(names):
+                    assumed.update(_conditions(node))
         for left, right in itertools.chain(*map(_sides, assumed), *map(_operands, extents)):
             pairs = itertools.product(sorted(left - right), sorted(right - left))
             self._related += [(one, other) for one, other in pairs if hint(one) == hint(other)]
@@ -58,7 +70,7 @@ class OpenAxes:
     def merge(self) -> dict[Value, Value]:
         """Give the related axes one symbol. Returns what stands for each input that this changes."""
         renamed: dict[str, str] = {}
-        for pair in self._related:
+        for pair in sorted(self._related):
             names = {renamed.get(name, name) for name in pair}
             if len(names) == 2 and names <= self._axes.keys():
                 # Less was made of the symbol that fewer inputs have.
@@ -75,6 +87,13 @@ class OpenAxes:
         self._seen_through = [twins.get(value, value) for value in self._seen_through]
         self._count()
         return twins
+
+
+def _conditions(node: Node) -> Iterable[Symbolic]:
+    """The formulas that a node needs to be at least zero."""
+    with collecting_assumptions() as assumed:
+        node.operator.infer(*(value and value.type for value in node.inputs))
+    return assumed
 
 
 def _renamed(value: Value, symbols: Mapping[str, Dimension]) -> Value | None:

@@ -19,7 +19,7 @@ from ulna.formats.sizes import Entry, SizeTable
 from ulna.formats.sizes import Probe as Probe
 from ulna.formats.sizes import known as known
 from ulna.graph import Attribution, Dimension, Source, TensorType, Value, require, required
-from ulna.graph.dimensions import UndecidableError, collecting_assumptions, symbol
+from ulna.graph.dimensions import UndecidableError, symbol
 from ulna.graph.rewrite import apply_many
 from ulna.graph.types import FLOAT32
 from ulna.ops.control import Deferred, Opaque
@@ -194,11 +194,8 @@ class Translator(ABC, Generic[Key]):
         """Take a step for each layer, and again for those whose inputs change as axes come to share a symbol."""
 
         def observed_step(layer: Layer[Key]) -> None:
-            if self.axes.are_settled:
-                return step(layer)
-            with collecting_assumptions() as assumed:
-                step(layer)
-            return self.axes.observe(assumed, (self.values[key] for key in layer.outputs if key in self.values))
+            step(layer)
+            self.axes.observe(self.values[key] for key in layer.outputs if key in self.values)
 
         for count, layer in enumerate(layers, 1):
             observed_step(layer)

@@ -2,6 +2,8 @@
 
 An axis's name is a hint: exporters reuse names for different lengths. So each such axis starts with a symbol of its
 own, whose name is the file's with a mark and a number. Users see only the file's.
+
+TFLite gives an open axis no name, but a default extent. That takes the name's place.
 """
 
 from __future__ import annotations
@@ -9,6 +11,18 @@ from __future__ import annotations
 from ulna.graph.dimensions import Dimension, Symbolic, substitute, symbol
 
 _MARK = "\N{PRIME}"
+_DEFAULT = "\N{ALMOST EQUAL TO}"
+
+
+def with_default(extent: int) -> Symbolic:
+    """The symbol for an axis that the file shows with this extent."""
+    return symbol(f"{_DEFAULT}{extent}")
+
+
+def default_of(extent: Dimension) -> int | None:
+    """The extent that the file shows, if this is the symbol of such an axis."""
+    name = hint(extent.name or "") if isinstance(extent, Symbolic) else ""
+    return int(name[1:]) if name[:1] == _DEFAULT and name[1:].isdecimal() else None
 
 
 def numbered(name: str, number: int) -> Symbolic:
@@ -25,4 +39,5 @@ def hinted(dimension: Dimension) -> Dimension:
     """The dimension as the file would put it."""
     if not isinstance(dimension, Symbolic):
         return dimension
-    return substitute(dimension, {name: symbol(hint(name)) for name in dimension.symbols})
+    shown = {name: symbol(hint(name)) for name in dimension.symbols}
+    return substitute(dimension, {name: own if (n := default_of(own)) is None else n for name, own in shown.items()})

@@ -92,22 +92,20 @@ class Suppress(Procedure):
     limit: Dimension
     overlap_threshold: Expression
     score_threshold: Expression
-    """Both are float32 over no axes."""
-    sigma: float
+    decay: Expression
+    """-1 / (2 * sigma), or zero. All three are float32 over no axes."""
+    is_soft: bool
+    """Whether the decay may be other than zero."""
     queue: View
     """Working memory, int64 [boxes]: an `entry` for each box that still stands."""
     taken: View
     """Working memory, float32 [4, limit + WIDEST_VECTOR]: the `sides` of the boxes that are taken."""
     met: View
-    """Working memory, int32 [boxes], empty without a sigma: how many taken boxes have lowered each score."""
-    given_sigma: Expression | None = None
-    """float32 over no axes. It takes the place of a positive `sigma`, and lowers no score unless it is positive too."""
+    """Working memory, int32 [boxes], empty unless it is soft: how many taken boxes have lowered each score."""
 
-    def decayed(self, score: Expression, overlap: Expression) -> Expression:
-        given = self.given_sigma
-        return score * exp(
-            overlap * (-0.5 / self.sigma if given is None else select(given > 0, -0.5 / given, 0)) * overlap
-        )
+    @staticmethod
+    def decayed(score: Expression, overlap: Expression, decay: Expression) -> Expression:
+        return score * exp(overlap * decay * overlap)
 
 
 def rows_in_a_part(rows: Shape) -> Dimension:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from ulna.graph import Graph
 from ulna.passes.block_layers import block_layers
+from ulna.passes.crop_afterwards import crop_afterwards
 from ulna.passes.drop_identities import drop_identities
 from ulna.passes.fold_activations import fold_activations
 from ulna.passes.fold_affine import fold_affine
@@ -53,6 +54,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     trim_kernels,
     fold_activations,
     merge_tables,
+    crop_afterwards,
 )
 
 

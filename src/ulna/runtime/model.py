@@ -33,7 +33,7 @@ class TensorSpec(Record):
     open_axes: tuple[int, ...] = ()
     """Axes of an input whose extent in `shape` is only the file's default, as a -1 in a TFLite shape signature.
 
-    The first run with another extent compiles the model for it. The outputs' shapes are for the default.
+    A run may give any other. The outputs' shapes are for the default.
     """
 
     def quantize(self, real: ArrayLike) -> Array:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 from ulna.errors import InputError, ModelError, UnsupportedError
 from ulna.formats import Shapes
+from ulna.formats.axes import OpenAxes, kept_apart
 from ulna.formats.external import ExternalFiles
 from ulna.formats.listing import Listing
 from ulna.formats.tflite.file import File, Signature, StoredTensor
@@ -13,9 +15,11 @@ from ulna.formats.tflite.flow import Flow
 from ulna.formats.tflite.metadata import read_metadata as read_metadata
 from ulna.formats.tflite.state import with_state
 from ulna.formats.tflite.subgraph import SubgraphTranslator
-from ulna.graph import Graph, Value, require
+from ulna.graph import Dimension, Graph, Shape, Value, require
+from ulna.graph.axis_names import default_of, hinted, with_default
+from ulna.graph.rewrite import specialize
 from ulna.graph.types import FLOAT32
-from ulna.ops.control import Deferred
+from ulna.ops.control import Deferred, Opaque
 
 
 def read(
@@ -23,24 +27,49 @@ def read(
 ) -> Graph:
     """Without a signature, the model is the first subgraph, and its inputs and outputs have their tensors' names."""
     file = File(data, external)
-    return read_entry(file, entry_point(file, signature), shapes, listing)
+    entry = entry_point(file, signature)
+    defaults = {name: tuple(map(hinted, shape)) for name, shape in shapes.items()}
+    if defaults != {name: tuple(shape) for name, shape in shapes.items()}:
+        with contextlib.suppress(InputError, ModelError, UnsupportedError):
+            if _takes_any_size(graph := _translated(file, entry, shapes, listing)):
+                return graph
+    return read_entry(file, entry, defaults, listing)
+
+
+def _takes_any_size(graph: Graph) -> bool:
+    """Raises `ModelError` if a constant of the file holds an open axis to its default."""
+    if _is_incomplete(graph):
+        return False
+    defaults = {str(n): extent for x in graph.inputs for n in x.shape if (extent := default_of(n)) is not None}
+    for doubled in (None, *defaults):
+        specialize(graph, {name: extent * (1 + (name == doubled)) for name, extent in defaults.items()})
+    return True
+
+
+def _is_incomplete(graph: Graph) -> bool:
+    return any(isinstance(node.operator, Opaque) or any(map(_is_incomplete, node.subgraphs)) for node in graph.nodes)
 
 
 def read_entry(file: File, entry: Signature, shapes: Shapes, listing: Listing | None = None) -> Graph:
     """The entry need not be one of the file's own: its outputs may be any tensors of the subgraph."""
+    try:
+        return _translated(file, entry, shapes, listing)
+    except ModelError as error:
+        if not shapes:
+            raise
+        _translated(file, entry, {}, None)  # If this fails too, the file is to blame.
+        raise InputError(f"the model does not take the shapes {dict(shapes)}: {error}") from error
+
+
+def _translated(file: File, entry: Signature, shapes: Shapes, listing: Listing | None) -> Graph:
     flow = Flow(file.subgraph(entry.subgraph))
     tensors = {name: flow.subgraph.tensor(index) for name, index in entry.inputs}
     inputs = {tensor.index: _input(flow, name, tensor, shapes) for name, tensor in tensors.items()}
     require(len(inputs) == len(entry.inputs), "the model lists an input twice")
     wanted = [flow.current(flow.subgraph.tensor(index).index) for _, index in entry.outputs]
-    try:
-        outputs, states = with_state(flow, inputs, wanted, _batch(tensors, shapes), listing)
-    except ModelError as error:
-        if not shapes:
-            raise
-        read_entry(file, entry, {})  # If this fails too, the file is to blame.
-        raise InputError(f"the model does not take the shapes {dict(shapes)}: {error}") from error
-    return Graph(list(inputs.values()), outputs, [name for name, _ in entry.outputs], states)
+    axes = OpenAxes(list(inputs.values()))
+    outputs, states = with_state(flow, inputs, wanted, _batch(tensors, shapes), listing, axes)
+    return Graph(axes.inputs, outputs, [name for name, _ in entry.outputs], states)
 
 
 def resume(deferred: Deferred, inputs: Sequence[Value]) -> list[Value]:
@@ -51,12 +80,20 @@ def resume(deferred: Deferred, inputs: Sequence[Value]) -> list[Value]:
     return translator.translate([layers[position] for position in positions], output_keys, resumed=True)
 
 
-def open_axes(data: memoryview, signature: str | None) -> dict[str, tuple[int, ...]]:
-    """For each input, the axes whose stored extent is only an example."""
+def open_shapes(data: memoryview, signature: str | None) -> dict[str, Shape]:
     file = File(data)
     entry = entry_point(file, signature)
     subgraph = file.subgraph(entry.subgraph)
-    return {name: subgraph.tensor(index).open_axes for name, index in entry.inputs}
+    tensors = {name: subgraph.tensor(index) for name, index in entry.inputs}
+    types = {
+        name: tensor.type.with_shape(
+            with_default(extent) if axis in tensor.open_axes else extent
+            for axis, extent in enumerate(tensor.type.static_shape)
+        )
+        for name, tensor in tensors.items()
+        if tensor.open_axes and not tensor.refusal
+    }
+    return {name: type.shape for name, type in kept_apart(types).items()}
 
 
 def data_files(data: memoryview) -> list[str]:
@@ -92,8 +129,8 @@ def _input(flow: Flow, name: str, tensor: StoredTensor, shapes: Shapes) -> Value
     return Value(tensor.type.with_shape(shapes.get(name, tensor.type.shape)), name, tensor.index)
 
 
-def _batch(tensors: dict[str, StoredTensor], shapes: Shapes) -> int:
+def _batch(tensors: dict[str, StoredTensor], shapes: Shapes) -> Dimension:
     """How many items `shapes` gives to inputs that the file has for one."""
     single = [name for name, tensor in tensors.items() if not tensor.refusal and tensor.type.shape[:1] == (1,)]
-    counts = {count for name in single for count in shapes.get(name, ())[:1]} - {1}
-    return counts.pop() if len(counts) == 1 else 1
+    counts = list(dict.fromkeys(count for name in single for count in shapes.get(name, ())[:1] if count != 1))
+    return counts[0] if len(counts) == 1 or any(map(default_of, counts[:1])) else 1

@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ulna.errors import UnsupportedError
+from ulna.formats.axes import OpenAxes
 from ulna.formats.listing import Listing
 from ulna.formats.tflite.flow import RANDOM_STATE, Flow, Variable
 from ulna.formats.tflite.subgraph import relabelled, require_addressable, run_flow
-from ulna.graph import Graph, State, Value, constant, require
+from ulna.graph import Dimension, Graph, State, Value, constant, require
 from ulna.graph.dimensions import assume_equal
 from ulna.graph.evaluate import evaluate
 from ulna.graph.rewrite import apply
@@ -19,7 +20,12 @@ from ulna.ops.movement import Reshape
 
 
 def with_state(
-    flow: Flow, inputs: Mapping[int, Value], wanted: Sequence[int], batch: int, listing: Listing | None = None
+    flow: Flow,
+    inputs: Mapping[int, Value],
+    wanted: Sequence[int],
+    batch: Dimension,
+    listing: Listing | None,
+    axes: OpenAxes,
 ) -> tuple[list[Value], list[State]]:
     """The wanted tensors of an entry point, and the variables that one run leaves to the next."""
     initial = _initial_values(flow, batch)
@@ -29,8 +35,8 @@ def with_state(
         for name, value in initial.items()
         if value.data is not None and flow.last[name] != flow.first[name]
     }
-    outputs, after = run_flow(flow, inputs, initial | carried, wanted, batch, listing)
-    uses = Graph([*inputs.values(), *carried.values()], [*outputs, *after.values()]).uses
+    outputs, after = run_flow(flow, inputs, initial | carried, wanted, batch, listing, axes)
+    uses = Graph([*axes.inputs, *carried.values()], [*outputs, *after.values()]).uses
     return outputs, [
         State(before, _fitted(name, after[name], before), initial[name].tensor.array, name == RANDOM_STATE)
         for name, before in carried.items()
@@ -38,7 +44,7 @@ def with_state(
     ]
 
 
-def _initial_values(flow: Flow, batch: int) -> dict[str, Value]:
+def _initial_values(flow: Flow, batch: Dimension) -> dict[str, Value]:
     """The variables before the first run. CALL_ONCE has no input, so its subgraph is computed here.
 
     A value is constant unless it depends on a layer that cannot run.
@@ -56,7 +62,7 @@ def _initial_values(flow: Flow, batch: int) -> dict[str, Value]:
     return {name: _computed(values[name]) for name in flow.variables}
 
 
-def _cleared(variable: Variable, batch: int) -> Value:
+def _cleared(variable: Variable, batch: Dimension) -> Value:
     """LiteRT fills an int8 variable with its zero point, and any other with the stored value 0."""
     if variable.tensor.refusal:
         return constant(np.float32(0))

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from ulna.errors import UnsupportedError
+from ulna.formats.axes import OpenAxes
 from ulna.formats.listing import Listing
 from ulna.formats.tflite.flow import Flow
 from ulna.formats.tflite.rows import ROWS, Call
 from ulna.formats.tflite.rows.slicing import splice
 from ulna.formats.translation import Layer, Translator
-from ulna.graph import TensorType, Value, constant, require
+from ulna.graph import Dimension, TensorType, Value, constant, require
 from ulna.graph.dimensions import LARGEST_SIZE
 from ulna.ops.layouts import reinterpret
 
@@ -27,7 +28,7 @@ class SubgraphTranslator(Translator[int]):
 
     format = "tflite"
 
-    def __init__(self, flow: Flow, values: Mapping[int, Value], batch: int) -> None:
+    def __init__(self, flow: Flow, values: Mapping[int, Value], batch: Dimension) -> None:
         super().__init__(values)
         self.flow, self.batch = flow, batch
 
@@ -103,8 +104,9 @@ def run_flow(
     inputs: Mapping[int, Value],
     variables: Mapping[str, Value],
     wanted: Sequence[int],
-    batch: int,
+    batch: Dimension,
     listing: Listing | None = None,
+    axes: OpenAxes | None = None,
 ) -> tuple[list[Value], dict[str, Value]]:
     """The wanted tensors of a subgraph, and the variables as it leaves them."""
     values = {**inputs, **{key: variables[name] for name, key in flow.first.items()}}
@@ -112,5 +114,7 @@ def run_flow(
     for key in wanted:
         if key not in computed and (refusal := flow.tensor(key).refusal):
             raise UnsupportedError(f"the output {flow.tensor(key).name!r}: {refusal}")
-    results = SubgraphTranslator(flow, values, batch).translate(flow.layers, [*wanted, *flow.last.values()], listing)
+    translator = SubgraphTranslator(flow, values, batch)
+    translator.axes = axes or translator.axes
+    results = translator.translate(flow.layers, [*wanted, *flow.last.values()], listing)
     return results[: len(wanted)], {**variables, **dict(zip(flow.last, results[len(wanted) :], strict=True))}

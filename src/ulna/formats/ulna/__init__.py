@@ -18,7 +18,7 @@ from ulna.formats import Shapes
 from ulna.formats.external import ExternalFiles
 from ulna.formats.listing import Listing
 from ulna.formats.ulna.schema import Original, restore
-from ulna.graph import Graph, Node, Value
+from ulna.graph import Graph, Node, Shape, Value
 from ulna.graph.metadata import Metadata
 from ulna.graph.refusals import refusal
 from ulna.ops.control import Deferred, Opaque
@@ -34,7 +34,7 @@ def write(path: Path, graph: Graph, original: Original | None = None, metadata: 
     if refused := [(node, op.reason) for node, op in untranslated if not (original and type(op) is Deferred)]:
         raise refusal("cannot be saved", refused)
     guesses = any(isinstance(node.operator, Guess) for node in _nodes(graph))
-    needs_original = untranslated or (original and (guesses or any(_open_axes(original).values())))
+    needs_original = untranslated or (original and (guesses or _open_shapes(original)))
     arrays: list[Array] = []
     document = {"version": VERSION, "model": encode(original if needs_original else graph, arrays)}
     if metadata and metadata != Metadata() and not needs_original:
@@ -61,9 +61,9 @@ def original_in(data: memoryview) -> Original | None:
     return _original(*archive.read(data))
 
 
-def open_axes(data: memoryview) -> dict[str, tuple[int, ...]]:
+def open_shapes(data: memoryview, signature: str | None) -> dict[str, Shape]:
     original = original_in(data)
-    return _open_axes(original) if original else {}
+    return _open_shapes(original) if original else {}
 
 
 def read_metadata(data: memoryview) -> Metadata:
@@ -103,10 +103,10 @@ def _wrapped(original: Original) -> memoryview:
     return data
 
 
-def _open_axes(original: Original) -> dict[str, tuple[int, ...]]:
+def _open_shapes(original: Original) -> dict[str, Shape]:
     """Of the inputs that were given no shape when it was saved."""
-    axes = formats.open_axes(_wrapped(original), original.signature)
-    return {name: axes[name] for name in axes if name not in dict(original.shapes)}
+    shapes = formats.open_shapes(_wrapped(original), original.signature)
+    return {name: shapes[name] for name in shapes if name not in dict(original.shapes)}
 
 
 def _contents(document: Any, arrays: Sequence[Array]) -> Graph | Original:

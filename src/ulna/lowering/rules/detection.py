@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -56,11 +57,11 @@ def _suppress(
         limit,
         overlap,
         score,
-        operator.sigma,
+        select(sigma > 0, -0.5 / sigma, 0),
+        bool(operator.sigma),
         queue=working_memory(np.int64, rows, length),
         taken=working_memory(np.float32, rows, 4, minimum(limit, length) + WIDEST_VECTOR),
         met=working_memory(np.int32, rows, length if operator.sigma else 0),
-        given_sigma=None if sigma.function == "literal" else sigma,
     )
     counts = context.emit(suppress).index(2, 0)
     is_used = coordinate(2) < load(counts.expand(2, limit))
@@ -115,7 +116,8 @@ def lower_detection_post_process(context: Context, node: Node, operator: Detecti
     halves = [context.map(shape, exp(offsets[i]) * prior[i] * 0.5) for i in (2, 3)]
     corners = [load(centers[i]) + load(halves[i]) * sign for sign in (-1, 1) for i in (0, 1)]
     boxes = _boxes(context, shape, corners)
-    table = context.view(scores).slice(2, scores.shape[2] - classes, classes)
+    table = replace(context.view(scores), shape=(*shape, scores.shape[2]))  # In the same formulas as the boxes.
+    table = table.slice(2, scores.shape[2] - classes, classes)
     choose = _within_classes if operator.limit_per_class else _across_classes
     winners, labels, taken, counts = choose(context, operator, boxes, table, scores)
 

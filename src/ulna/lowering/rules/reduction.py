@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ulna.graph import Element, Node, Shape
+from ulna.graph import Dimension, Element, Node, Shape
 from ulna.graph.dimensions import product
 from ulna.lowering import quantized
 from ulna.lowering.context import Context, decline_unless, lowers
-from ulna.lowering.expression import Expression, load, result, select, size
+from ulna.lowering.expression import Expression, call, literal, load, maximum, minimum, result, select, size
 from ulna.lowering.primitives import Combiner, with_views
 from ulna.lowering.procedures import Scan
 from ulna.lowering.views import View
@@ -95,13 +95,25 @@ def lower_reduce(context: Context, node: Node, operator: Reduce) -> View:
         return reduced(stored, lambda total: select(size(count) > 0, divided(total), total).cast(x.dtype))
     if kind is Reduction.PRODUCT:
         return context.reshape(_product(context, node, operator, kept, int(count)), node.output.shape)
-    factor = mean_fixed_point(x.element.scale / element.scale, int(count) if kind is Reduction.MEAN else 1)
+    ratio, divisor = x.element.scale / element.scale, count if kind is Reduction.MEAN else 1
 
     def requantized(total: Expression) -> Expression:
-        steps = quantized.multiply_twice_rounded(total - size(count * x.element.zero_point), *factor, kept)
-        return quantized.from_steps(steps, element)
+        return quantized.from_steps(
+            _mean_steps(total - size(count * x.element.zero_point), ratio, divisor, kept), element
+        )
 
     return reduced(stored.cast(np.int32), requantized)
+
+
+def _mean_steps(total: Expression, ratio: float, count: Dimension, shape: Shape) -> Expression:
+    """total * ratio / count, by the factor of `mean_fixed_point`."""
+    if isinstance(count, int):
+        return quantized.multiply_twice_rounded(total, *mean_fixed_point(ratio, count), shape)
+    (multiplier, exponent), divisor = mean_fixed_point(ratio, 1), maximum(size(count), 1)
+    places = minimum(31 - call("leading_zeros", divisor), 31 + exponent)
+    factor = ((literal(multiplier, np.int64) << places.cast(np.int64)) / divisor.cast(np.int64)).cast(np.int32)
+    product = call("high_product", total << maximum(exponent - places, 0), factor)
+    return call("rounding_shift", product, maximum(places - exponent, 0))
 
 
 def _product(context: Context, node: Node, operator: Reduce, kept: Shape, count: int) -> View:

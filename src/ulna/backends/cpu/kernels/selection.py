@@ -124,8 +124,8 @@ class _Suppressor:
         self.queue = Heap(kernel, _own(kernel, primitive.queue), operator.gt)
         self.taken = [_own(kernel, primitive.taken.index(1, side)) for side in range(4)]
         self.waiting, self.count = Variable(kernel.index(0)), Variable(kernel.index(0))
-        thresholds = primitive.overlap_threshold, primitive.score_threshold
-        self.most_overlap, self.least_score = map(Renderer(Position(kernel, {})), thresholds)
+        thresholds = primitive.overlap_threshold, primitive.score_threshold, primitive.decay
+        self.most_overlap, self.least_score, self.decay = map(Renderer(Position(kernel, {})), thresholds)
 
     def emit(self) -> None:
         kernel, primitive, queue = self.kernel, self.primitive, self.queue
@@ -138,7 +138,7 @@ class _Suppressor:
             box = self._box(index.cast(kernel.index_type))
             stands = self._is_clear(box)
             waits = kernel.constant(False, BOOL)
-            if primitive.sigma:
+            if primitive.is_soft:
                 lowered = self._lowered(score, box, index)
                 stands &= lowered > self.least_score
                 with kernel.when(waits := stands & lowered.differs(score)):
@@ -165,7 +165,7 @@ class _Suppressor:
             entry = applied(procedures.score_entry, scores(index), index)
             (self.queue.entries + self.waiting.value).store(entry)
             self.waiting.value += 1
-            if primitive.sigma:
+            if primitive.is_soft:
                 (_own(kernel, primitive.met) + index).store(0)
         self.queue.arrange(self.waiting.value)
 
@@ -192,7 +192,7 @@ class _Suppressor:
         """The score after the boxes that have been taken since it was last at the head of the queue."""
         kernel, met, lowered = self.kernel, _own(self.kernel, self.primitive.met) + index, Variable(score)
         with kernel.loop(met.load().cast(kernel.index_type), self.count.value, may_be_empty=True) as other:
-            lowered.value = applied(self.primitive.decayed, lowered.value, self._overlaps(box, other, 1))
+            lowered.value = applied(self.primitive.decayed, lowered.value, self._overlaps(box, other, 1), self.decay)
         met.store(self.count.value.cast(np.int32))
         return lowered.value
 

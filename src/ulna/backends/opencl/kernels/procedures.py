@@ -95,6 +95,7 @@ def emit_suppress(kernel: Kernel, primitive: Suppress, tiling: Tiling) -> None:
     team = _Team(kernel, tiling, parts, int(primitive.boxes.shape[1]))
     thresholds = primitive.overlap_threshold, primitive.score_threshold
     most_overlap, least_score = (Renderer(kernel, [], _SCALAR)(threshold).text for threshold in thresholds)
+    decay = Renderer(kernel, [], _SCALAR)(primitive.decay)
 
     def box(image: str, index: Value) -> list[Value]:
         places = (weighted_sum((image, index.text, str(corner)), primitive.boxes.strides) for corner in range(4))
@@ -125,7 +126,7 @@ def emit_suppress(kernel: Kernel, primitive: Suppress, tiling: Tiling) -> None:
                 with kernel.block(f"if ({entry.text} != {NOTHING})"):
                     overlap = _applied(kernel, procedures.intersection_over_union, *box(row[0], index), *taken)
                     score = _applied(kernel, procedures.score_of, entry)
-                    score = _applied(kernel, primitive.decayed, score, overlap) if primitive.sigma else score
+                    score = _applied(kernel, primitive.decayed, score, overlap, decay) if primitive.is_soft else score
                     enter(index, score, f"{index.text} != {chosen.text} && !({overlap.text} > {most_overlap})")
         team.store(output, [*row, "0"], count)
 

@@ -17,7 +17,7 @@ from ulna.formats.onnx.rows.call import Call, row
 from ulna.formats.onnx.rows.movement import distinct_axes
 from ulna.formats.onnx.rows.windows import explicit_window
 from ulna.graph import Dimension, Symbolic, Value, constant, require
-from ulna.graph.dimensions import product
+from ulna.graph.dimensions import maximum, minimum, product
 from ulna.graph.rewrite import apply
 from ulna.ops.indexing import Gather, Range
 from ulna.ops.layouts import expand_dims, reshape, stack, transpose, unstack
@@ -222,6 +222,21 @@ def grid_sample(call: Call) -> Value:
         for extent, relative in zip(x.shape[1:-1], reversed(unstack(grid, -1)), strict=True)
     ]
     return terms.channels_first(_sampled(x, positions, call.choice("mode", _INTERPOLATIONS), padding, aligned))
+
+
+@row("AffineGrid")
+def affine_grid(call: Call) -> Value:
+    """Each position is its matrix times the pixel's own coordinates, from -1 to 1 with the last axis first."""
+    (_, _, *space), matrices, aligned = call.dimensions(1), terms.widened(call[0]), call.flag("align_corners")
+    rank = len(space)
+    grid = unstack(reshape(matrices, (matrices.shape[0], *[1] * rank, rank, rank + 1)), -1)
+    for axis, extent in enumerate(space):
+        doubled = terms.subtract(terms.multiply(terms.positions(extent, matrices.dtype), 2), extent - 1)
+        if aligned:  # A lone pixel lies at -1.
+            doubled = terms.subtract(doubled, 1 - minimum(maximum(extent - 1, 0), 1))
+        own = terms.along(terms.divide(doubled, maximum(extent - aligned, 1)), 1 + axis, rank + 2)
+        grid[-1] = terms.add(grid[-1], terms.multiply(own, grid[rank - 1 - axis]))
+    return terms.cast(grid[-1], call[0].dtype)
 
 
 @row("DeformConv")

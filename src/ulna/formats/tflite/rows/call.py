@@ -3,36 +3,45 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import tflite
 
 from ulna.errors import UnsupportedError
 from ulna.formats.sizes import SizeTable
 from ulna.formats.tflite.file import StoredTensor, enumeration
-from ulna.formats.tflite.flow import Effects
+from ulna.formats.tflite.flow import Effects, Flow
 from ulna.formats.translation import Layer, Parameters
-from ulna.graph import Element, TensorType, Value, require, required
+from ulna.graph import Dimension, Element, TensorType, Value, require, required
 from ulna.graph.rewrite import apply
 from ulna.ops.elementwise import Clamp
 from ulna.ops.windows import Window
 from ulna.registry import Registry
 
-if TYPE_CHECKING:
-    from ulna.formats.tflite.subgraph import SubgraphTranslator
-
 CLAMPS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 _ACTIVATIONS = enumeration(tflite.ActivationFunctionType)
+
+
+class Surroundings(Protocol):
+    """What a row may ask of the translator of the subgraph around its layer."""
+
+    flow: Flow
+    sizes: SizeTable
+    batch: Dimension
+
+    def inner(
+        self, callee: Flow, arguments: Sequence[Value], variables: Mapping[str, Value]
+    ) -> tuple[list[Value], dict[str, Value]]: ...
 
 
 @dataclass(frozen=True)
 class Call(Parameters):
     """One operator of the file, with its inputs translated."""
 
-    translator: SubgraphTranslator
+    translator: Surroundings
     layer: Layer[int]
     inputs: Sequence[Value | None]
     declared: Sequence[TensorType]
