@@ -20,3 +20,8 @@ def test_a_folder_gives_a_table_and_a_chart(tmp_path):
 def test_frames_are_prepared_alike_on_both_sides():
     command = [sys.executable, ROOT / "benchmarks/frames.py", "--seconds=0", "--cases", "6"]
     assert "| nv12, stretch | 224x224 nchw, imagenet | " in subprocess.check_output(command, text=True)
+
+
+def test_a_single_layer_is_timed_beside_its_peer():
+    command = [sys.executable, ROOT / "benchmarks/layers.py", "--seconds=0", "--only", "Col2Im*"]
+    assert re.search(r"^\| Col2Im.* \| [\d.]+x \|$", subprocess.check_output(command, text=True), re.MULTILINE)

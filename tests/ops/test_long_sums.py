@@ -13,7 +13,9 @@ from ulna.ops.softmax import Softmax
 
 FLOAT, TERM = Element(np.dtype(np.float32)), np.float32(0.1)
 LONG = 2**20 + 3
-pytestmark = pytest.mark.parametrize("backend", ["reference", "cpu", "opencl"])
+pytestmark = pytest.mark.parametrize(
+    "backend", ["reference", "cpu", pytest.param("opencl", marks=pytest.mark.whole_table)]
+)
 
 
 def run(backend, operator, arrays, *constants, is_open=False):

@@ -42,6 +42,6 @@ class OverlapAdd(Operator):
         values = x.real()
         sums = np.zeros((len(values), *map(int, self.padded_space)), values.dtype)
         for tap, positions in self.window.positions(values.shape[1 + len(self.space) :]):
-            sums[:, *positions] += values[:, *tap]
+            sums[:, *positions] += np.moveaxis(values, 0, len(tap))[tap]
         kept = (slice(before, before + n) for n, (before, _) in zip(self.space, self.window.padding, strict=True))
         return x.element.encode(sums[:, *kept])

@@ -16,7 +16,7 @@ from ulna.lowering.views import View
 from ulna.ops.ordering import ArgExtreme, TopK
 
 
-def _comparable(stored: Expression, element: Element, shape: Shape) -> Expression:
+def comparable(stored: Expression, element: Element, shape: Shape) -> Expression:
     """In a type that kernels can compare, and in the same order."""
     if is_float(element.dtype):
         return quantized.decode(stored, element, shape)
@@ -27,7 +27,7 @@ def _comparable(stored: Expression, element: Element, shape: Shape) -> Expressio
 def lower_arg_extreme(context: Context, node: Node, operator: ArgExtreme) -> View:
     """Finds the extreme, and then the first or last index that holds it."""
     (x,), axes = node.operands, [operator.axis]
-    values = _comparable(context.stored(x, x.shape), x.element, x.shape)
+    values = comparable(context.stored(x, x.shape), x.element, x.shape)
     extreme = reduce_axes(context, x.shape, axes, values, "maximum" if operator.largest else "minimum")
     found = values.equals(spread(extreme, x.shape))
     found = found | values.differs(values) if is_float(x.dtype) else found
@@ -41,7 +41,7 @@ def lower_top_k(context: Context, node: Node, operator: TopK) -> tuple[View, Vie
     (x,), axis, shape = node.operands, operator.axis, node.outputs[0].shape
     view, order = context.view(x), [*(other for other in range(x.rank) if other != axis), axis]
     rows = view.transpose(order)
-    keys = sort_keys(_comparable(load(rows), x.element, rows.shape), largest=operator.largest)
+    keys = sort_keys(comparable(load(rows), x.element, rows.shape), largest=operator.largest)
     index = load(largest_first(context, keys, rows.shape, operator.count).transpose(np.argsort(order).tolist()))
     values = load(view.slice(axis, 0, shape[axis], 0), (index, x.shape[axis], view.strides[axis]))
     return context.map(shape, values), context.map(shape, index.cast(operator.index_type))

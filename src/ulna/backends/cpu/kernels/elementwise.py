@@ -102,7 +102,7 @@ def _emit_transposing(kernel: Kernel, primitive: Map, axes: Sequence[Axis], acro
     inner, rows = axes[-1], (kernel.first_row, kernel.end_row)
     loads = _transposed_loads(primitive.expression, inner, across)
     is_narrow = all(node.dtype.itemsize < 4 for node in loads)
-    lanes = _fitted(max(kernel.recipes.lanes, 8 * is_narrow), inner.extent)
+    lanes = _fitted(8 if is_narrow else kernel.recipes.lanes, inner.extent)
     height = _fitted(min(8 if is_narrow else 4, lanes), across.extent)
 
     def strips() -> Iterator[tuple[Index, int]]:

@@ -80,7 +80,8 @@ def _choose_tile(recipes: Recipes, primitive: MatrixProduct, rows: Dimension) ->
     def fits(tile: Tile) -> bool:
         if primitive.is_transposed:
             return tile.vectors <= 4 and tile.height * tile.vectors + 2 * TRANSPOSED_STEPS <= recipes.registers
-        return tile.height == 1 or (tile.vectors <= 4 and (tile.height + 1) * tile.vectors < recipes.registers)
+        held = (tile.height + 1) * tile.vectors + 2  # With only one register for the left operand, LLVM spills.
+        return tile.height == 1 or (tile.vectors <= 4 and held <= recipes.registers)
 
     def cost(tile: Tile) -> float:
         loads = tile.height + tile.vectors * (4 if primitive.is_transposed else 1)
