@@ -4,15 +4,16 @@ import sys
 
 import numpy as np
 
-import ulna
-
 
 def load_ulna(path, threads, inputs, backends):
+    import ulna  # Not at the top, since the emulated Python of arm.py has only the peers.
+
     return ulna.load(path, threads=threads, backends=backends).run
 
 
 def load_delegate(path, threads, inputs, backends):
     """LiteRT with Ulna as its delegate. It must give what `ulna.load` gives."""
+    import ulna
     from ulna.compat.tflite import delegate
 
     options = {"backends": ",".join(backends), "number-of-threads": threads}
