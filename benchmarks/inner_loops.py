@@ -18,6 +18,7 @@ from ulna.ops.windows import Window
 
 ITERATIONS = 200
 PRODUCTS = {"fmla.4s": 4, "fmla.8h": 8, "smlal.4s": 4, "smlal2.4s": 4, "sdot.4s": 16, "smmla.4s": 32}
+PRODUCTS |= {f"{name}.8h": 8 for name in ("smull", "smull2", "smlal", "smlal2")}
 """The multiply-adds in one instruction."""
 
 
@@ -30,8 +31,10 @@ class Core:
 
 
 CORES = {
-    "cortex-a53": Core("cortex-a53", {"float32": 4, "int8": 4}),
-    "cortex-a72": Core("cortex-a57", {"float32": 4, "int8": 4}),
+    # Sixteen products of bytes take `smull`, `smlal` and `sadalp`. The A53 has one pipe for them, and the A72 two.
+    "cortex-a53": Core("cortex-a53", {"float32": 4, "int8": 16 / 3}),
+    "cortex-a55": Core("cortex-a55", {"float32": 4, "int8": 16}),
+    "cortex-a72": Core("cortex-a57", {"float32": 4, "int8": 8}),
     # Asked for a Cortex-A76, llvm-mca answers for an A57. The Neoverse N1 is the A76's server version.
     "cortex-a76": Core("neoverse-n1", {"float32": 8, "float16": 16, "int8": 32}),
     "neoverse-v1": Core("neoverse-v1", {"float32": 16, "float16": 32, "int8": 128}),
@@ -75,6 +78,7 @@ def inner_loops(graph, target, float16=False):
     """The instructions of each loop that has multiply-adds and no loop inside it."""
     compilation = Compilation(graph, targets.named(target), float16=float16)
     text = llvm.assembly(ir.module(compilation.kernels), *compilation.target.machine)
+    text = re.sub(r"^\.Lannotation.*\n", "", text, flags=re.MULTILINE)  # These labels only keep instructions in order.
     loops = re.finditer(r"^(\.LBB\w+):.*\n((?:\t.*\n)*?\t(?:b\.\w+|cbn?z)\s.*\1)$", text, re.MULTILINE)
     return list(filter(products, (re.findall(r"^\t(\w.*)", loop[2], re.MULTILINE) for loop in loops)))
 
@@ -103,7 +107,7 @@ def main(program, names):
             for layer, graph in layers(dtype):
                 loop = max(inner_loops(graph, name, dtype == "float16"), key=products)
                 rate = products(loop) / cycles(loop, CORES[name], program)
-                cells = name, dtype, layer, f"{rate:.1f}", peak, f"{rate / peak:.0%}", len(spills(loop))
+                cells = name, dtype, layer, f"{rate:.1f}", f"{peak:.3g}", f"{rate / peak:.0%}", len(spills(loop))
                 click.echo(f"| {' | '.join(map(str, cells))} |")
 
 

@@ -48,6 +48,37 @@ def test_usable_cores(monkeypatch, allowed, files, expected):
     assert system.usable_cores() == expected
 
 
+def caches(*clusters):
+    """The files of clusters, each as its processors, their capacity, their cache's size and mask, and a core's mask."""
+    files = {}
+    for cpus, capacity, size, shared, threads in clusters:
+        for cpu in cpus:
+            own = {"cpu_capacity": capacity, "cache/index2/size": size, "cache/index2/shared_cpu_map": shared}
+            own["topology/thread_siblings"] = threads
+            files |= {f"/sys/devices/system/cpu/cpu{cpu}/{name}": text for name, text in own.items()}
+    return files
+
+
+RK3588 = caches((range(4), "414", "128K", "01", "01"), (range(4, 8), "1024", "512K", "10", "10"))
+
+
+@pytest.mark.parametrize(
+    ("allowed", "files", "kib"),
+    [
+        (range(8), RK3588, 512),
+        (range(4), RK3588, 128),
+        (range(4), caches((range(4), "1024", "1024K", "f", "1")), 256),
+        (range(2), caches((range(2), "", "1024K", "00000001,00000001", "00000001,00000001")), 1024),
+        (range(4), {}, 384),
+    ],
+    ids=["big cores", "confined to little ones", "one cache for a cluster", "two threads a core", "not reported"],
+)
+def test_the_cache_is_that_of_the_cores_that_work(monkeypatch, allowed, files, kib):
+    monkeypatch.setattr(system.os, "sched_getaffinity", lambda _: set(allowed))
+    monkeypatch.setattr(system, "_read", lambda path: files.get(str(path), ""))
+    assert system.level_2_cache_bytes.__wrapped__(384 << 10) == kib << 10
+
+
 def test_backends_get_the_usable_cores_unless_told_otherwise(monkeypatch):
     counts, create = [], backends.create
     monkeypatch.setattr(

@@ -37,12 +37,20 @@ def map_file(path: str | os.PathLike[str]) -> memoryview:
 
 def usable_cores() -> int:
     """The physical cores that this process may use, within its quota, and on big.LITTLE the big ones."""
+    return max(1, math.ceil(min(len(set(map(_core_of, _big_processors()))), _quota())))
+
+
+def _big_processors() -> list[Path]:
+    """The folders of those that will run the work."""
     cpus = [_CPUS / f"cpu{index}" for index in os.sched_getaffinity(0)]
     capacities = [int(_read(cpu / "cpu_capacity") or 1) for cpu in cpus]
     # Efficiency cores rate under half of the largest; a middle cluster rates above that, and is worth using.
-    big = [cpu for cpu, capacity in zip(cpus, capacities, strict=True) if 2 * capacity > max(capacities)]
-    cores = len({_read(cpu / "topology/thread_siblings_list") or cpu for cpu in big})
-    return max(1, math.ceil(min(cores, _quota())))
+    return [cpu for cpu, capacity in zip(cpus, capacities, strict=True) if 2 * capacity > max(capacities)]
+
+
+def _core_of(cpu: Path) -> str:
+    """The same for the threads of one core."""
+    return _read(cpu / "topology/thread_siblings_list") or cpu.name
 
 
 def usable_processors() -> int:
@@ -70,9 +78,23 @@ def _control_groups() -> Iterator[Path]:
 
 
 @functools.cache
-def level_2_cache_bytes() -> int:
-    size = _read(_CPUS / "cpu0/cache/index2/size")
-    return int(size[:-1]) << 10 if size.endswith("K") else 256 << 10
+def level_2_cache_bytes(usual: int = 256 << 10) -> int:
+    """The least that a core which runs the work has, or its share where a cluster has one cache.
+
+    Many boards do not report their caches, and get the `usual`.
+    """
+    shares = []
+    for cpu in _big_processors():
+        cache = cpu / "cache/index2"
+        if (size := _read(cache / "size")).endswith("K"):
+            threads, sharers = _count(cpu / "topology/thread_siblings"), _count(cache / "shared_cpu_map")
+            shares.append((int(size[:-1]) << 10) * min(threads, sharers) // sharers)
+    return min(shares, default=usual)
+
+
+def _count(mask: Path) -> int:
+    """The processors in a file of hexadecimal words."""
+    return int(_read(mask).replace(",", "") or "1", 16).bit_count() or 1
 
 
 def memory_bytes() -> int:

@@ -33,7 +33,8 @@ class LinearSum:
 
     def codes(self, a: Expression, b: Expression) -> Expression:
         """The output's codes, yet to be saturated, given the inputs' int32 steps from their zero points."""
-        return (a * self.left + b * self.right + self.bias) >> self.places
+        # They fit int16, in which a vector saturates twice as many.
+        return ((a * self.left + b * self.right + self.bias) >> 16).cast(np.int16) >> (self.places - 16)
 
 
 @functools.lru_cache(maxsize=256)

@@ -79,7 +79,7 @@ def test_bands_of_rows_stay_inside_the_scratch_memory(side, monkeypatch):
         x = nn.conv(x, random.random(shape, np.float32), padding="same", groups=groups)
     graph, image = nn.graph({"y": x}), random.random((2, 45, 21, 3), np.float32)
     expected = ulna.load(graph, backends=["reference"]).run(image)["y"]
-    monkeypatch.setattr(program.system, "level_2_cache_bytes", lambda: 32 << 10)
+    monkeypatch.setattr(program.system, "level_2_cache_bytes", lambda *_: 32 << 10)
     monkeypatch.setattr(CpuProgram, "run", lambda *given: run_guarded(*given, side))
     np.testing.assert_allclose(ulna.load(graph, backends=["cpu"], threads=3).run(image)["y"], expected, rtol=1e-4)
 

@@ -105,7 +105,7 @@ def build(network, shape):
 def compare(graph, dtype, shapes, threads=(1, 3)):
     reference = ulna.load(graph, backends=["reference"])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(system, "level_2_cache_bytes", lambda: 24 << 10)
+        patch.setattr(system, "level_2_cache_bytes", lambda *_: 24 << 10)
         patch.setattr(chains, "PHASE_CYCLES", 1)
         for count in threads:
             model = ulna.load(graph, backends=["cpu"], threads=count)

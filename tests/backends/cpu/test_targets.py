@@ -36,6 +36,7 @@ def pretend(monkeypatch, tmp_path):
     [
         ("cortex-a72", (0x887, 0), "cortex-a72"),
         ("cortex-a76", (0x119FFF, 0), "cortex-a76"),
+        ("cortex-a78ae", (0x119FFF, 0), "cortex-a78ae"),
         ("neoverse-v1", (0xDFFFFFFF, 0x1F201), "neoverse-v1"),
         ("cortex-a76", (0x887, 0), "armv8-a"),
         ("unheard-of", (0x887, 0), "armv8-a"),

@@ -360,6 +360,14 @@ class Function:
         name = callee.name if isinstance(callee, Pointer) else f"@{callee}"
         return self.value(f"call {returned} {name}({', '.join(texts)})", dtype, lanes)
 
+    def keep_order(self) -> None:
+        """Move no instruction across this point, where LLVM would otherwise run out of registers or stall.
+
+        The intrinsic emits only a label, and LLVM's schedulers work on the stretches between labels.
+        """
+        self.declarations.add("declare void @llvm.codeview.annotation(metadata)")
+        self.emit("call void @llvm.codeview.annotation(metadata !{})")
+
     def finish(self, result: Index | Pointer = 0) -> None:
         self.emit(f"ret {result if isinstance(result, Pointer) else self.index(result).cast(INT32)}")
 

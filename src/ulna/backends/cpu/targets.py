@@ -49,9 +49,10 @@ def _features(names: str) -> frozenset[str]:
 
 _SWITCHES = {
     "x86_64": ["+fast-variable-perlane-shuffle"],
-    # Without the first a multiplication by lane and its addition stay apart, and need a register between them.
+    # Without the first two a multiplication and its addition stay apart, and need a register between them.
     # This backend takes a core's extensions with its name, so the one that Linux cannot report is turned off.
-    "armv7": ["-slowfpvmlx", "-mp"],
+    # The last brings the scheduler that the other backends have. The older one cannot take `Function.keep_order`.
+    "armv7": ["-slowfpvmlx", "-vmlx-hazards", "-mp", "+use-misched"],
 }
 
 _X86_V2 = _features("sse3 ssse3 sse4.1 sse4.2 popcnt")
@@ -105,7 +106,8 @@ NAMED = {
         _arm("cortex-a72", _ARM_V8, 256, "Raspberry Pi 4, RK3399, Graviton"),
         _arm("cortex-a73", _ARM_V8, 256, "Amlogic S922X and A311D"),
         _arm("cortex-a76", _ARM_V8_2, 512, "Raspberry Pi 5, RK3588"),
-        _arm("cortex-a78", _ARM_V8_2, 256, "Jetson Orin"),
+        _arm("cortex-a78", _ARM_V8_2, 256, "Genio 1200, QCS6490"),
+        _arm("cortex-a78ae", _ARM_V8_2, 256, "Jetson Orin"),
         _arm("cortex-x1", _ARM_V8_2, 1024, "phones"),
         _arm("cortex-a510", _ARM_MATRIX, 128, "phones"),
         _arm("cortex-a710", _ARM_MATRIX, 512, "phones"),
@@ -147,7 +149,8 @@ def host() -> Target:
             cpu = core
     else:
         features = frozenset()
-    return Target(triple, cpu, features, NATIVE, "this machine", system.level_2_cache_bytes())
+    cache_bytes = system.level_2_cache_bytes(NAMED.get(core, NAMED["armv8-a"]).level_2_cache_bytes)
+    return Target(triple, cpu, features, NATIVE, "this machine", cache_bytes)
 
 
 def check_float16(target: Target) -> None:

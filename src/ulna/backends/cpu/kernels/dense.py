@@ -49,8 +49,8 @@ class WeightStorage:
         halves = (weights + 8).view(np.uint8).reshape(-1, 2, self.size)
         return (halves[:, 0] | halves[:, 1] << 4).ravel()
 
-    def load(self, vector: Pointer) -> Value:
-        stored = vector.load(self.size)
+    def load(self, vector: Pointer, *, once: bool) -> Value:
+        stored = vector.load(self.size, once=once)
         if self.has_nibbles:
             stored = concatenate([stored & 15, stored >> 4]).cast(np.int8) - 8
         return stored.cast(self.wanted)

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ulna.backends.cpu.ir import INT32, Function, Index, Pointer, Value, Variable, smaller
 from ulna.backends.cpu.recipes.portable import Recipes
@@ -78,6 +79,11 @@ class Kernel(Function):
         assert not isinstance(value, Pointer)
         return value
 
+    def passed(self, number: Dimension) -> Value:
+        """An argument of its own, even if the number is known, so that layers which differ in it share the code."""
+        self.arguments.append(number)
+        return self._next_word()
+
     def start_of(self, view: View) -> Pointer:
         pointer = self._argument(Location(view.buffer, view.offset))
         assert isinstance(pointer, Pointer)
@@ -86,6 +92,13 @@ class Kernel(Function):
     def table(self, array: Array) -> Pointer:
         """The address of constants that the plan will hold."""
         return self.start_of(View.of_array(array))
+
+    def stack(self, dtype: DTypeLike, count: int) -> Pointer:
+        """Room for that many elements, for the length of the call."""
+        with self.at_entry():
+            return self.pointer(
+                f"alloca i8, i32 {count * np.dtype(dtype).itemsize}, align {self.recipes.vector_bytes}", np.dtype(dtype)
+            )
 
     def report(self, failed: Value, message: str) -> None:
         """Make the run fail if the condition holds. The kernel goes on, so it must stay safe."""

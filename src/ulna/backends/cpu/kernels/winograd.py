@@ -1,9 +1,12 @@
-"""The kernel of a float 3x3 `Convolution` by Winograd's F(2x2, 3x3): 16 products for what takes 36.
+"""The kernel of a 3x3 `Convolution` by Winograd's F(2x2, 3x3): 16 products for what takes 36.
 
 A patch of 4x4 inputs becomes 16 terms for each channel. Each term is a dense layer over the channels, with
 weights transformed at load, and the 16 results combine into 2x2 outputs. A register tile spans several patches,
-whose terms and results are on the stack. Only halves and additions are involved, so the error is about twice
-that of the direct sum.
+whose terms and results are on the stack.
+
+In floats only halves and additions are involved, so the error is about twice that of the direct sum. For 8-bit
+inputs that a target multiplies as int16, the halves are left out. Terms are then within 4 * 255 and weights within
+9 * 255, and the outputs are exactly four times the direct sums.
 """
 
 from __future__ import annotations
@@ -15,25 +18,33 @@ import numpy as np
 
 from ulna.backends.cpu.ir import Index, Pointer, Value, Variable, smaller
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel
-from ulna.backends.cpu.kernels.render import Position, Renderer
+from ulna.backends.cpu.kernels.output_stage import OutputStage
+from ulna.backends.cpu.kernels.panels import Panels, choose_tile
+from ulna.backends.cpu.kernels.pixels import Grid, Pixel
 from ulna.backends.cpu.recipes.portable import Dot
 from ulna.graph.dimensions import ceiling_divide
 from ulna.lowering.primitives import Contraction, Convolution
+from ulna.records import Array
 
 TERMS = 16
-DEPTHS = range(16, 129)
-"""With fewer input channels the transforms outweigh the saving. With more, the terms take over 48 KB of stack."""
-_WEIGHT_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+FEWEST_CHANNELS = 16
+"""With fewer, of inputs or outputs, the transforms outweigh the saving."""
+MOST_PIXEL_BYTES = 512
+"""Of the input. A tile's terms then take 48 KB of stack, and four times an integer sum fits 31 bits."""
+_DOUBLED = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], np.float64)
+_WEIGHT_TRANSFORM = np.kron(_DOUBLED, _DOUBLED)
+"""From nine taps to four times the weights of the terms."""
 
 
 def suits(primitive: Contraction) -> bool:
-    window, (_, height, width, _) = primitive.window, primitive.output.shape
+    window, (_, height, width, _), dtype = primitive.window, primitive.output.shape, primitive.input.dtype
+    depth = primitive.weights.shape[-1]
     return (
         isinstance(primitive, Convolution)
-        and primitive.input.dtype == np.float32
+        and (dtype == np.float32 or (dtype == np.int16 and primitive.largest_input <= 255 and depth % 2 == 0))
         and (window.size, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
-        and primitive.weights.shape[-1] in DEPTHS
-        and len(primitive.weights) >= DEPTHS.start
+        and min(depth, len(primitive.weights)) >= FEWEST_CHANNELS
+        and depth * dtype.itemsize <= MOST_PIXEL_BYTES
         and all(extent >= 7 for extent in (height, width) if isinstance(extent, int))
     )
 
@@ -60,108 +71,103 @@ class WinogradKernel:
     """
 
     def __init__(self, kernel: Kernel, primitive: Contraction, dot: Dot) -> None:
-        self.kernel, self.primitive, self.dot, self.lanes = kernel, primitive, dot, kernel.recipes.lanes
-        self.channels, self.depth = len(primitive.weights), primitive.weights.shape[-1]
-        self.height, self.width = primitive.output.shape[1:3]
-        self.across = ceiling_divide(self.width, 2)
-        vectors = min(math.ceil(self.channels / self.lanes), kernel.recipes.registers // 8)
-        self.panel = vectors * self.lanes
-        most, count = min(dot.most_pixels(kernel.recipes.registers, vectors), 6), self.across
-        self.patches = next((n for n in range(most, 3, -1) if isinstance(count, int) and count % n == 0), most)
+        self.kernel, self.primitive, self.dot = kernel, primitive, dot
+        self.stage, self.grid = OutputStage(kernel, primitive, dot), Grid(kernel)
+        channels, self.depth, self.lanes = len(primitive.weights), primitive.weights.shape[-1], self.stage.lanes
+        self.height, width = primitive.output.shape[1:3]
+        self.patch_count = ceiling_divide(self.height, 2) * ceiling_divide(width, 2)
+        self.width, self.across = kernel.passed(width), kernel.passed(ceiling_divide(width, 2))
+        # A band of rows has few patches, so they are counted as for two rows of them.
+        in_band = max(2 * ceiling_divide(width, 2), 4) if isinstance(width, int) else self.patch_count
+        patches, vectors = choose_tile(kernel.recipes, dot, in_band, channels)
+        self.patches, self.panels = min(patches, 6), Panels(kernel, self.stage, primitive, dot, vectors)
 
     def emit(self) -> Extent:
-        kernel, (full_panels, last_channels) = self.kernel, divmod(self.channels, self.panel)
+        kernel, panels = self.kernel, self.panels
         weight_bytes = self._pack()
-        with kernel.at_entry():
-            self.terms, self.results = (
-                kernel.pointer(f"alloca float, i32 {TERMS * self.patches * size}, align 64", self.dot.sum)
-                for size in (self.depth, self.panel)
-            )
-        end = (kernel.end_row - kernel.first_row + 1) // 2 * kernel.size(self.across)
+        self.terms = kernel.stack(self.dot.input, TERMS * self.patches * self.depth)
+        self.results = kernel.stack(self.dot.sum, TERMS * self.patches * panels.width)
+        end = (kernel.end_row - kernel.first_row + 1) // 2 * self.across
         with kernel.loop(0, end, self.patches) as first:
+            count = smaller(end - first, self.patches)
             with kernel.loop(0, self.patches) as patch:
                 self._transform(patch, smaller(first + patch, end - 1))
-            with kernel.loop(kernel.first_panel, smaller(kernel.end_panel, full_panels), may_be_empty=True) as panel:
-                self._panel(first, end, panel, self.panel)
-            if last_channels:
-                with kernel.when(kernel.end_panel > full_panels):
-                    self._panel(first, end, full_panels, last_channels)
-        vectors = math.ceil(self.channels / self.lanes)
-        cycles = TERMS * (vectors * (self.depth + 6) // 2 + math.ceil(self.depth / self.lanes))
+            for panel, channels in panels.loops():
+                self._multiply(panel, math.ceil(channels / self.lanes))
+                with kernel.loop(0, count) as patch:
+                    self._finish(patch, first + patch, panel, channels)
+        groups = self.depth // self.dot.depth
         return Extent(
             self.height,
-            ceiling_divide(self.height, 2) * self.across * cycles,
-            f"winograd {self.patches}x{self.panel}",
+            self.patch_count * TERMS * (len(panels.channels) * (groups + 6) // 2 + math.ceil(groups / self.lanes)),
+            f"winograd {self.patches}x{panels.width}",
             grain=2,
-            panels=math.ceil(self.channels / self.panel),
+            panels=panels.count,
             weight_bytes=weight_bytes,
         )
 
     def _pack(self) -> int:
-        """Weights as [panel, term, depth, channel]. Returns their size."""
-        weights = np.einsum("iy,oyxd,jx->ijdo", _WEIGHT_TRANSFORM, self.primitive.weights, _WEIGHT_TRANSFORM)
-        weights = np.pad(weights.astype(np.float32), [(0, 0)] * 3 + [(0, -self.channels % self.lanes)])
-        packed = np.concatenate(
-            [weights[..., at : at + self.panel].ravel() for at in range(0, self.channels, self.panel)]
-        )
-        self.weights, self.bias = self.kernel.table(packed), self.kernel.table(self.primitive.bias)
+        """Each term is a run of the weights. Returns their size."""
+        transform = _WEIGHT_TRANSFORM / 4 if self.dot.sum.kind == "f" else _WEIGHT_TRANSFORM
+
+        def weights_of(channels: Array) -> Array:
+            return transform @ self.primitive.weights[channels].reshape(len(channels), 9, self.depth)
+
+        packed = self.panels.pack(weights_of, TERMS, self.depth)
+        self.weights = self.kernel.table(packed)
+        self.bias = self.kernel.table(self.primitive.bias[self.panels.channels])
         return packed.nbytes
 
-    def _places(self, number: Index, count: int) -> tuple[list[Index], list[Index]]:
-        """The rows and the columns of a patch's inputs (a count of 4) or outputs (2)."""
-        kernel, across = self.kernel, self.kernel.size(self.across)
-        row = number // across
-        corners = kernel.first_row + row * 2, (number - row * across) * 2
-        rows, columns = (
-            [corner + step for step in range(count - 1)] + [smaller(corner + (count - 1), end + (count - 3))]
-            for corner, end in zip(corners, (kernel.end_row, kernel.size(self.width)), strict=True)
-        )
-        return rows, columns
+    def _corner(self, number: Index) -> tuple[Index, Index, Index, Index]:
+        """A patch's first row and column, and for each of them 1 if the output has a further one, or else 0."""
+        above = number // self.across
+        row, column = self.kernel.first_row + above * 2, (number - above * self.across) * 2
+        return row, column, smaller(self.kernel.end_row - 1 - row, 1), smaller(self.width - 1 - column, 1)
 
     def _transform(self, patch: Index, number: Index) -> None:
         """Terms as [term, patch, depth]."""
-        kernel, (rows, columns) = self.kernel, self._places(number, 4)
-        starts = [[Position(kernel, {1: y, 2: x}).address(self.primitive.input) for x in columns] for y in rows]
-        for stretch in kernel.sweep(self.depth, self.lanes):
-            square = [[(start + stretch.start).load(self.lanes) for start in row] for row in starts]
+        kernel, grid, view = self.kernel, self.grid, self.primitive.input
+        row, column, below, beside = self._corner(number)
+        corner = grid.address(view, row, column)
+        rows = [corner + down * grid.stride(view, 1) for down in (0, 1, 2, below + 2)]
+        columns = [right * grid.stride(view, 2) for right in (0, 1, 2, beside + 2)]
+        lanes = min(kernel.recipes.vector_bytes // view.dtype.itemsize, 1 << (self.depth.bit_length() - 1))
+        for stretch in kernel.sweep(self.depth, lanes):
+            starts = [start + stretch.start for start in rows]
+            square = [[(start + offset).load(lanes) for offset in columns] for start in starts]
             destination = self.terms + (patch * self.depth + stretch.start)
             for term, value in enumerate(_along_both_axes(_inputs_to_terms, square)):
                 (destination + term * self.patches * self.depth).store(value)
 
-    def _panel(self, first: Index, end: Index, panel: Index, channels: int) -> None:
-        kernel, vectors = self.kernel, math.ceil(channels / self.lanes)
-        weights = self.weights + panel * (TERMS * self.depth * self.panel)
-        with kernel.loop(0, TERMS) as term:
-            self._multiply(term, weights + term * (self.depth * vectors * self.lanes), vectors)
-        bias = (self.bias + panel * self.panel).load(channels)
-        with kernel.loop(0, smaller(end - first, self.patches)) as patch:
-            results = [
-                (self.results + (patch + term * self.patches) * self.panel).load(channels) for term in range(TERMS)
-            ]
-            outputs = _along_both_axes(_results_to_outputs, [results[at : at + 4] for at in range(0, TERMS, 4)])
-            rows, columns = self._places(first + patch, 2)
-            for corner in reversed(range(4)):
-                coordinates = {1: rows[corner // 2], 2: columns[corner % 2], 3: panel * self.panel}
-                position = Position(kernel, coordinates, 3, channels)
-                value = Renderer(position, outputs[corner] + bias)(self.primitive.expression)
-                position.store(self.primitive.output, value)
-
-    def _multiply(self, term: Index, weights: Pointer, vectors: int) -> None:
+    def _multiply(self, panel: Index, vectors: int) -> None:
         """Results as [term, patch, channel]."""
-        kernel, lanes, at_once = self.kernel, self.lanes, self.dot.groups_per_load
-        sums = [[Variable(kernel.constant(0, np.float32, lanes)) for _ in range(vectors)] for _ in range(self.patches)]
-        terms = self.terms + term * (self.patches * self.depth)
-        for start, count in kernel.stretches(self.depth, 4):
-            for step in range(0, count, at_once):
-                inputs = [terms + start + (patch * self.depth + step) for patch in range(self.patches)]
-                packed = weights + (start + step) * (vectors * lanes)
+        kernel, dot, lanes, width = self.kernel, self.dot, self.lanes, self.panels.width
+        with kernel.loop(0, TERMS) as term:
+            weights = self.weights + (panel * (TERMS * width) + term * (vectors * lanes)) * self.depth
+            terms = self.terms + term * (self.patches * self.depth)
+            zero = kernel.constant(0, dot.sum, lanes)
+            sums = [[Variable(zero) for _ in range(vectors)] for _ in range(self.patches)]
+            for group, count in kernel.stretches(self.depth // dot.depth, max(4, dot.groups_per_load)):
+                start = terms + group * dot.depth
+                inputs = [start + patch * self.depth for patch in range(self.patches)]
+                self.panels.multiply(sums, inputs, weights + group * (dot.depth * vectors * lanes), count, slack=False)
+            results = self.results + term * (self.patches * width)
+            for patch, row in enumerate(sums):
+                for vector, total in enumerate(row):
+                    (results + (patch * width + vector * lanes)).store(total.value)
 
-                def load(group: int, vector: int, packed: Pointer = packed) -> Value:
-                    return (packed + (group * vectors + vector) * lanes).load(lanes)
+    def _finish(self, patch: Index, number: Index, panel: Index, channels: int) -> None:
+        width, columns = self.panels.width, []
+        for first in range(0, channels, self.lanes):
+            start: Pointer = self.results + (patch * width + first)
+            results = [(start + term * self.patches * width).load(self.lanes) for term in range(TERMS)]
+            outputs = _along_both_axes(_results_to_outputs, [results[at : at + 4] for at in range(0, TERMS, 4)])
+            bias = (self.bias + (panel * width + first)).load(self.lanes)
+            columns.append([(total if total.dtype.kind == "f" else total >> 2) + bias for total in reversed(outputs)])
+        row, column, below, beside = self._corner(number)
+        neighbour = self.grid.around(row, column, self.stage.views)
 
-                self.dot.multiply(sums, inputs, min(count - step, at_once), load)
-        for patch, row in enumerate(sums):
-            for vector, total in enumerate(row):
-                (self.results + term * (self.patches * self.panel) + (patch * self.panel + vector * lanes)).store(
-                    total.value
-                )
+        def pixel(at: Index) -> Pixel:
+            return neighbour(((3 - at) >> 1) * below, ((3 - at) & 1) * beside)
+
+        self.panels.store(columns, pixel, panel, channels)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import MappingProxyType
 
 import numpy as np
 
 from ulna.backends.cpu.ir import Function, Pointer, Value, Variable, concatenate
-from ulna.backends.cpu.recipes.neon import LANES, LaneDot, NeonRecipes, WideningLaneDot
-from ulna.backends.cpu.recipes.portable import Dot, Weights, pieces
+from ulna.backends.cpu.recipes.lane_dots import LANES, LaneDot, WideningLaneDot
+from ulna.backends.cpu.recipes.neon import NeonRecipes
+from ulna.backends.cpu.recipes.portable import Dot, FloatRequantizer, Requantizer, Weights, pieces
+from ulna.backends.cpu.targets import Target
 from ulna.graph.types import DType
-from ulna.lowering.primitives import Contraction
+from ulna.lowering.quantized import Requantization
+from ulna.ops.rounding import Rounding
+from ulna.records import Array
 
 _HALVES = "<8 x half>"
 
@@ -21,7 +25,6 @@ class HalfDot(LaneDot):
 
     input = weight = sum = np.dtype(np.float16)
     groups_per_load = 8
-    settles_groups = True
 
     def spread(self, words: Value, group: int, lanes: int) -> Value:
         whole, mask = _as_halves(words.resize(lanes)), f"<{lanes} x i32> splat (i32 {group})"
@@ -59,20 +62,37 @@ class ByteDot(LaneDot):
 
 
 class DepthwiseByteDot(ByteDot):
-    """`sdot` on up to four taps of each channel, which one `tbl` brings side by side."""
+    """`sdot` on up to four taps of each of eight channels, which `zip` and `tbl` bring side by side."""
+
+    vectors_at_once = 2
 
     def block(self, vector_bytes: int) -> int:
         return 2 * LANES
 
     def interleaved_channels(self, block: int, part: int) -> list[int]:
-        return list(range(part * LANES, (part + 1) * LANES))
+        return list(range(block))
 
     def interleave(self, taps: Sequence[Value], channels: Sequence[int]) -> Value:
+        """A `tbl` of more than two registers is slow, so two taps share the first."""
         function, distinct = taps[0].function, list(dict.fromkeys(taps))
-        places = ", ".join(f"i8 {16 * distinct.index(tap) + channel}" for channel in channels for tap in taps)
-        registers = [tap.shuffle(range(16)) for tap in distinct]
+        if len(distinct) == 4:
+            low, high = (_zipped(*pair).bitcast(np.int16) for pair in (taps[:2], taps[2:]))
+            return _zipped(low, high).bitcast(self.input)
+        registers, starts, steps = [tap.shuffle(range(16)) for tap in distinct], [0, 16], [1, 1]
+        if len(distinct) == 3:
+            registers, starts, steps = [_zipped(*distinct[:2]), registers[2]], [0, 1, 16], [2, 2, 1]
+        places = [starts[at] + steps[at] * channel for channel in channels for at in map(distinct.index, taps)]
+        tables = [", ".join(f"i8 {place}" for place in half) for half in (places[:16], places[16:])]
         name = f"llvm.aarch64.neon.tbl{len(registers)}.v16i8"
-        return function.call(name, self.input, 16, *registers, Value(function, f"<{places}>", self.input, 16))
+        indices = [Value(function, f"<{table}>", self.input, 16) for table in tables]
+        return concatenate([function.call(name, self.input, 16, *registers, index) for index in indices])
+
+    def accumulate(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        return concatenate(list(map(super().accumulate, pieces(sums, LANES), pieces(inputs, 16), pieces(weights, 16))))
+
+
+def _zipped(first: Value, second: Value) -> Value:
+    return first.shuffle([lane + side * first.lanes for lane in range(first.lanes) for side in range(2)], second)
 
 
 class MatrixDot(ByteDot):
@@ -85,11 +105,20 @@ class MatrixDot(ByteDot):
     pixels = groups_per_load = 2
     spare_registers = 3
 
+    def starting_sums(self, bias: Pointer, lanes: int, count: int) -> Iterator[Value]:
+        return Dot.starting_sums(self, bias, lanes, count)
+
     def rearrange(self, sums: Sequence[Value]) -> list[Value]:
         return [mixed for pair in zip(sums[::2], sums[1::2], strict=True) for mixed in _transposed(*pair)]
 
     def multiply(
-        self, sums: Sequence[Sequence[Variable]], inputs: Sequence[Pointer], groups: int, weights: Weights
+        self,
+        sums: Sequence[Sequence[Variable]],
+        inputs: Sequence[Pointer],
+        groups: int,
+        weights: Weights,
+        *,
+        slack: bool = False,
     ) -> None:
         held = self.rearrange([pointer.to(self.word).load(groups).resize(2).bitcast(self.input) for pointer in inputs])
         for group in range(groups):
@@ -108,6 +137,23 @@ def _transposed(first: Value, second: Value) -> list[Value]:
     return [left.shuffle([half, 2 + half], right).bitcast(first.dtype) for half in range(2)]
 
 
+class ArmFloatRequantizer(FloatRequantizer):
+    """`fcvtns` rounds to even and saturates."""
+
+    def __init__(self, recipes: NeonRecipes, requantization: Requantization) -> None:
+        super().__init__(requantization, LANES)
+        self.recipes = recipes
+
+    def rounded(self, product: Value) -> Value:
+        return product.function.call("llvm.aarch64.neon.fcvtns.v4i32.v4f32", np.int32, LANES, product)
+
+    def narrow(self, scaled: Sequence[Value], channels: Sequence[int]) -> Value:
+        return concatenate(list(map(self.recipes.narrowed, scaled))).shuffle(np.argsort(channels).tolist())
+
+    def best_order(self, vectors: int) -> list[int]:
+        return list(range(vectors * LANES))
+
+
 class ArmRecipes(NeonRecipes):
     registers = 32
     intrinsics = MappingProxyType(
@@ -115,23 +161,32 @@ class ArmRecipes(NeonRecipes):
             "high_product": "llvm.aarch64.neon.sqrdmulh.v4i32",
             "rounding_shift": "llvm.aarch64.neon.srshl.v4i32",
             "narrow": "llvm.aarch64.neon.sqxtn.v4i16",
+            "rounding_narrow": "llvm.aarch64.neon.sqrshrn.v4i16",
+            "multiply_long": "llvm.aarch64.neon.smull.v8i16",
+            "add_pairs": "llvm.aarch64.neon.saddlp.v4i32.v8i16",
         }
     )
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        # These run in order, and can issue a single load beside a multiplication.
+        self.loads_singly = target.cpu in ("cortex-a55", "cortex-a510")
 
     def dot(self, input: DType, *, depthwise: bool = False) -> Dot:
         if input.kind == "f":
             return HalfDot() if input == np.float16 else LaneDot()
-        if input.itemsize == 1 and "dotprod" in self.target.features:
-            if depthwise:
-                return DepthwiseByteDot()
-            return MatrixDot() if "i8mm" in self.target.features else ByteDot()
-        return WideningLaneDot()
+        if input.itemsize > 1:
+            return WideningLaneDot()
+        if "dotprod" not in self.target.features:
+            return self.paired_byte_dot(depthwise=depthwise)
+        if depthwise:
+            return DepthwiseByteDot()
+        return MatrixDot() if "i8mm" in self.target.features else ByteDot()
 
-    def dot_for(self, primitive: Contraction, input: DType) -> Dot:
-        """Only a convolution's kernel can correct for weights that exceed a byte."""
-        dot, weights = super().dot_for(primitive, input), primitive.weights
-        exceeds = isinstance(dot, DepthwiseByteDot) and (weights.min() < -128 or weights.max() > 127)
-        return WideningLaneDot() if exceeds else dot
+    def requantizer(self, requantization: Requantization, reach: Array) -> Requantizer | None:
+        if requantization.rounding is Rounding.FLOAT32_EVEN:
+            return ArmFloatRequantizer(self, requantization)
+        return super().requantizer(requantization, reach)
 
     def bounded(self, function: str, bound: Value, value: Value) -> Value:
         if value.dtype == np.float16:

@@ -28,10 +28,15 @@ def pieces(value: Value, lanes: int) -> list[Value]:
     return [value.shuffle([min(start + lane, value.lanes - 1) for lane in range(lanes)]) for start in starts]
 
 
+def byte_excess(weights: Array) -> Array:
+    """What must be taken from each channel's weights for them to fit int8, which only a zero point can prevent."""
+    return np.maximum(weights.max(axis=(1, 2, 3)) - 127, 0) + np.minimum(weights.min(axis=(1, 2, 3)) + 128, 0)
+
+
 class Dot:
     """The multiply-accumulate step of a contraction: each lane of a sum gains `depth` products.
 
-    This one is for float32. Weights are packed as [lanes, depth].
+    This one is for float32.
     """
 
     depth: ClassVar[int] = 1
@@ -45,6 +50,8 @@ class Dot:
     """How many groups of `depth` inputs `multiply` can take at once."""
     pixels: ClassVar[int] = 1
     """A tile has a multiple of this many pixels."""
+    vectors_at_once: ClassVar[int] = 1
+    """For a depthwise layer: how many vectors of sums `accumulate` takes as one value."""
 
     @property
     def word(self) -> DType:
@@ -55,14 +62,32 @@ class Dot:
         """In a tile with that many vectors of sums for each."""
         return (registers - self.spare_registers) // vectors - 1
 
+    def arrange(self, weights: Array) -> Array:
+        """From [..., lane, whole groups of a run] to [..., group, a vector's weights], which are [lane, depth]."""
+        words = weights.view(f"u{self.depth * weights.itemsize}")
+        return np.ascontiguousarray(words.swapaxes(-1, -2)).view(weights.dtype)
+
+    def starting_sums(self, bias: Pointer, lanes: int, count: int) -> Iterator[Value]:
+        """For that many pixels, in the form that `multiply` keeps them in."""
+        return iter(self.rearrange([bias.load(lanes)] * count))
+
     def rearrange(self, sums: Sequence[Value]) -> list[Value]:
         """From one vector of sums for each pixel to the form that `multiply` keeps them in, and back again."""
         return list(sums)
 
     def multiply(
-        self, sums: Sequence[Sequence[Variable]], inputs: Sequence[Pointer], groups: int, weights: Weights
+        self,
+        sums: Sequence[Sequence[Variable]],
+        inputs: Sequence[Pointer],
+        groups: int,
+        weights: Weights,
+        *,
+        slack: bool = False,
     ) -> None:
-        """For a convolution: add that many groups of each pixel's inputs to its row of sums, and read no others."""
+        """For a convolution: add that many groups of each pixel's inputs to its row of sums.
+
+        It reads no other inputs, unless there is `slack` for a register's worth after them.
+        """
         held: dict[int, Value] = {}
         for row, pointer in zip(sums, inputs, strict=True):
             spread = pointer.to(self.word).load().splat(row[0].lanes).bitcast(self.input)
@@ -70,10 +95,6 @@ class Dot:
                 if vector not in held:
                     held[vector] = weights(0, vector)
                 total.value = self.accumulate(total.value, spread, held[vector])
-
-    def settled(self, sums: Value) -> Value:
-        """The same sums, computed before any later load where LLVM would otherwise run out of registers."""
-        return sums
 
     def block(self, vector_bytes: int) -> int:
         """For a depthwise layer: the channels that it loads at once."""
@@ -83,6 +104,14 @@ class Dot:
         """For a depthwise layer: which of a vector of channels go to each of its vectors of sums."""
         lanes = block * self.input.itemsize // self.sum.itemsize
         return list(range(part * lanes, (part + 1) * lanes))
+
+    def fitting(self, weights: Array) -> Array:
+        """For a depthwise layer: as much of each weight as one product can take."""
+        return np.clip(weights, -128, 127) if self.weight == np.int8 else weights
+
+    def tap_weights(self, packed: Pointer, lanes: int, used: Sequence[bool]) -> Value:
+        """For a depthwise layer: those of a group of taps. Slots that are not `used` hold zeros."""
+        return packed.load(lanes * self.depth, once=True)
 
     def interleave(self, taps: Sequence[Value], channels: Sequence[int]) -> Value:
         """Those channels of `depth` taps, side by side."""
@@ -104,29 +133,52 @@ class WideningDot(Dot):
 
 
 class Requantizer(ABC):
-    """A faster way to `Requantization.expression`, for vectors of sums whose lanes hold any channels."""
+    """A faster way to `Requantization.expression`, for vectors of sums whose lanes hold any channels.
+
+    The caller clamps the results, which need be right only as far as that lets them show.
+    """
 
     @abstractmethod
     def constants(self, channels: Array) -> Array:
-        """For [..., lanes] channel numbers, the [..., bytes] that `scale` reads for each vector."""
+        """For [..., lanes] channel numbers, the [..., bytes] that `scaling` reads for each vector."""
 
     @abstractmethod
-    def scale(self, sums: Sequence[Value], constants: Pointer, spare_registers: int) -> list[Value]:
-        """The first step, on vectors that all hold the same channels."""
+    def scaling(self, constants: Pointer, spare_registers: int) -> Callable[[Value], Value]:
+        """Loads what it will hold, and gives the first step for vectors of the channels that have those constants."""
 
     @abstractmethod
     def narrow(self, scaled: Sequence[Value], channels: Sequence[int]) -> Value:
-        """From one or two scaled vectors, whose sums held these channels, to int16 steps in channel order."""
+        """From one or two scaled vectors, whose sums held these channels, to saturated int16 in channel order."""
 
     @abstractmethod
     def best_order(self, vectors: int) -> list[int]:
         """The channels for the lanes of one or two vectors that make `narrow` cheapest."""
 
 
+class FloatRequantizer(Requantizer):
+    """`Rounding.FLOAT32_EVEN`, on a target that rounds and converts in one instruction."""
+
+    def __init__(self, requantization: Requantization, lanes: int) -> None:
+        self.ratios, self.lanes = requantization.ratios.astype(np.float32), lanes
+
+    @abstractmethod
+    def rounded(self, product: Value) -> Value:
+        """The nearest int32, with ties to even. Beyond int16, any that is beyond it on the same side."""
+
+    def constants(self, channels: Array) -> Array:
+        return np.ascontiguousarray(self.ratios[channels]).view(np.uint8)
+
+    def scaling(self, constants: Pointer, spare_registers: int) -> Callable[[Value], Value]:
+        ratios = constants.to(np.float32).load(self.lanes)
+        return lambda sums: self.rounded(sums.cast(np.float32) * ratios)
+
+
 class Recipes:
     vector_bytes = 16
     registers = 16
     index_type: DType = INT64
+    loads_singly = False
+    """Whether loading two registers of weights with one instruction is slower than with two."""
 
     def __init__(self, target: Target) -> None:
         self.target = target

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from ulna.backends.cpu.ir import Function, Pointer, Value, Variable, concatenate
 from ulna.backends.cpu.recipes.outliers import has_few_outliers
-from ulna.backends.cpu.recipes.portable import Dot, HardwareHalves, Recipes, Requantizer, Weights
+from ulna.backends.cpu.recipes.portable import Dot, FloatRequantizer, HardwareHalves, Recipes, Requantizer, Weights
 from ulna.graph.types import DType
 from ulna.lowering.primitives import Contraction, Convolution
 from ulna.lowering.quantized import Requantization
@@ -19,6 +19,7 @@ from ulna.records import Array
 
 _PAIR_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 _BYTE_PAIR_PRODUCTS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
+_ROUNDINGS = {4: "sse2.cvtps2dq", 8: "avx.cvt.ps2dq.256", 16: "avx512.mask.cvtps2dq.512"}
 _PACKS = {4: "sse2.packssdw.128", 8: "avx2.packssdw", 16: "avx512.packssdw.512"}
 """LLVM's names, by the lanes of int32."""
 _FLUSH_TO_ZERO, _SUBNORMALS_ARE_ZERO = 1 << 15, 1 << 6
@@ -79,7 +80,13 @@ class ChainedQuadDot(NarrowQuadDot):
     spare_registers = 6
 
     def multiply(
-        self, sums: Sequence[Sequence[Variable]], inputs: Sequence[Pointer], groups: int, weights: Weights
+        self,
+        sums: Sequence[Sequence[Variable]],
+        inputs: Sequence[Pointer],
+        groups: int,
+        weights: Weights,
+        *,
+        slack: bool = False,
     ) -> None:
         held = functools.cache(weights)
         for row, pointer in zip(sums, inputs, strict=True):
@@ -113,6 +120,23 @@ def _low_products(left: Value, right: Value) -> Value:
 
 def _odd_lanes(value: Value) -> Value:
     return value.shuffle([lane | 1 for lane in range(value.lanes)])
+
+
+def _packed_lanes(vectors: int, sources: Sequence[int]) -> list[int]:
+    """The lane of the sums from which each lane of `vpackssdw` comes, given that for each lane of an operand."""
+    quarters = [(min(side, vectors - 1), block) for block in range(0, len(sources), 4) for side in range(2)]
+    return [side * len(sources) + lane for side, block in quarters for lane in sources[block : block + 4]]
+
+
+def _packed(scaled: Sequence[Value], channels: Sequence[int], sources: Sequence[int]) -> Value:
+    lanes = len(sources)
+    packed = scaled[0].function.call(f"llvm.x86.{_PACKS[lanes]}", np.int16, 2 * lanes, scaled[0], scaled[-1])
+    held = [channels[lane] for lane in _packed_lanes(len(scaled), sources)]
+    return packed.shuffle([held.index(channel) for channel in sorted(channels)])
+
+
+def _order_for_packing(vectors: int, sources: Sequence[int]) -> list[int]:
+    return np.argsort(list(dict.fromkeys(_packed_lanes(vectors, sources)))).tolist()
 
 
 class MergedRequantizer(Requantizer):
@@ -177,7 +201,7 @@ class MergedRequantizer(Requantizer):
         ]
         return np.concatenate([vector.view(np.uint8) for vector in vectors], axis=-1)
 
-    def scale(self, sums: Sequence[Value], constants: Pointer, spare_registers: int) -> list[Value]:
+    def scaling(self, constants: Pointer, spare_registers: int) -> Callable[[Value], Value]:
         tables = self._tables()
 
         def read(name: str, *, once: bool) -> Value:
@@ -189,8 +213,7 @@ class MergedRequantizer(Requantizer):
         def constant(name: str) -> Value:
             return held.get(name) or read(name, once=True)
 
-        scaled = []
-        for value in sums:
+        def scale(value: Value) -> Value:
             value = value << constant("left_shift") if "left_shift" in tables else value
             words = []
             for parity, operand in enumerate((value, _odd_lanes(value))):
@@ -198,25 +221,35 @@ class MergedRequantizer(Requantizer):
                 if self.minds_sign:
                     addend = (product < 0).select(constant(f"negative_addend {parity}"), addend)
                 words.append((product + addend).bitcast(np.float32))
-            scaled.append(words[0].shuffle(self._high_words, words[1]).bitcast(np.int32) >> constant("right_shift"))
-        return scaled
+            return words[0].shuffle(self._high_words, words[1]).bitcast(np.int32) >> constant("right_shift")
 
-    def _packed_lanes(self, vectors: int) -> list[int]:
-        """The lane of the sums from which each lane of `vpackssdw` comes."""
-        quarters = [(min(side, vectors - 1), block) for block in range(0, self.lanes, 4) for side in range(2)]
-        return [side * self.lanes + lane for side, block in quarters for lane in self._scaled[block : block + 4]]
+        return scale
 
     def narrow(self, scaled: Sequence[Value], channels: Sequence[int]) -> Value:
-        packed = scaled[0].function.call(
-            f"llvm.x86.{_PACKS[self.lanes]}", np.int16, 2 * self.lanes, scaled[0], scaled[-1]
-        )
-        held = [channels[lane] for lane in self._packed_lanes(len(scaled))]
-        return (
-            packed.shuffle([held.index(channel) for channel in sorted(channels)]).maximum(self.low).minimum(self.high)
-        )
+        return _packed(scaled, channels, self._scaled)
 
     def best_order(self, vectors: int) -> list[int]:
-        return np.argsort(list(dict.fromkeys(self._packed_lanes(vectors)))).tolist()
+        return _order_for_packing(vectors, self._scaled)
+
+
+class SseFloatRequantizer(FloatRequantizer):
+    """`cvtps2dq` rounds to even, and gives -2**31 for what is out of range."""
+
+    def __init__(self, requantization: Requantization, reach: Array, lanes: int) -> None:
+        super().__init__(requantization, lanes)
+        self.may_overflow = (reach * requantization.ratios >= 2**30).any()
+
+    def rounded(self, product: Value) -> Value:
+        product = product.minimum(2.0**30) if self.may_overflow else product
+        # AVX-512 also takes a mask, what to keep outside it, and the rounding: here the thread's own.
+        others = (product.function.constant(0, np.int32, 16), "i16 -1", "i32 4") if self.lanes == 16 else ()
+        return product.function.call(f"llvm.x86.{_ROUNDINGS[self.lanes]}", np.int32, self.lanes, product, *others)
+
+    def narrow(self, scaled: Sequence[Value], channels: Sequence[int]) -> Value:
+        return _packed(scaled, channels, range(self.lanes))
+
+    def best_order(self, vectors: int) -> list[int]:
+        return _order_for_packing(vectors, range(self.lanes))
 
 
 class SseRecipes(Recipes):
@@ -225,7 +258,10 @@ class SseRecipes(Recipes):
 
     def dot_for(self, primitive: Contraction, input: DType) -> Dot:
         dot = super().dot_for(primitive, input)
-        if input.itemsize == 1 and isinstance(primitive, Convolution) and not isinstance(dot, QuadDot):
+        # Winograd's transform saves more than bytes do, and takes int16.
+        is_3x3 = primitive.weights.shape[1:3] == (3, 3) and primitive.window.strides == (1, 1)
+        is_best = isinstance(dot, QuadDot) or (is_3x3 and primitive.weights.shape[3] >= 16)
+        if input.itemsize == 1 and isinstance(primitive, Convolution) and not is_best:
             weights = primitive.weights
             lowest, highest = int(weights.min()), int(weights.max())
             if primitive.is_large_and_dense and -128 <= lowest <= highest <= 127 and has_few_outliers(weights[:, 0, 0]):
@@ -235,6 +271,8 @@ class SseRecipes(Recipes):
         return dot
 
     def requantizer(self, requantization: Requantization, reach: Array) -> Requantizer | None:
+        if requantization.rounding is Rounding.FLOAT32_EVEN:
+            return SseFloatRequantizer(requantization, reach, self.lanes)
         merged = MergedRequantizer(requantization, self.lanes)
         return merged if merged.is_exact(reach) else None
 
