@@ -20,7 +20,7 @@ from ulna.graph import Dimension, Shape
 from ulna.graph.dimensions import bounds, ceiling_divide, product
 from ulna.graph.types import DType, code_range
 from ulna.lowering.axes import Axis, loaded_views, merged_axes
-from ulna.lowering.expression import Expression, walk
+from ulna.lowering.expression import Access, Expression, rebuild, walk
 from ulna.lowering.primitives import Combiner, Map, RaggedReduce, Reduce
 from ulna.lowering.views import View
 
@@ -42,6 +42,8 @@ Terms: TypeAlias = Callable[[dict[int, Index], Sequence[Axis], Span | None], Ite
 def emit_map(kernel: Kernel, primitive: Map, *, by_rows: bool) -> Extent:
     """With `by_rows`, the kernel's rows are the indices of axis 1."""
     output, expression = primitive.output, primitive.expression
+    if not output.rank:  # Such as the product of two scales, which each dynamically quantized layer has.
+        expression = rebuild(expression, _as_argument)
     axes = _axes(output.shape, 0, [output], [expression], by_rows)
     nest = _Nest(kernel, axes, _lanes(kernel, axes[-1].extent, [expression]))
     operations = product(output.shape) * _cost(expression)
@@ -59,6 +61,13 @@ def emit_map(kernel: Kernel, primitive: Map, *, by_rows: bool) -> Extent:
         for position in nest.inner_loop(outer):
             position.store(output, Renderer(position, values=dict(invariants.values))(expression))
     return nest.extent(operations, "map")
+
+
+def _as_argument(node: Expression) -> Expression:
+    """A float as a load, so that maps which differ only in their numbers share a kernel."""
+    if node.function != "literal" or node.dtype != np.float32:
+        return node
+    return Expression("load", node.dtype, (), Access(View.of_array(np.array(node.detail, node.dtype))))
 
 
 def _interleaves(primitive: Map, axes: Sequence[Axis]) -> bool:
