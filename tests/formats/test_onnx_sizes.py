@@ -87,6 +87,16 @@ def test_what_is_a_formula_is_not_measured(body):
     assert_matches(model, {"B": 4, "T": 8}, {"B": 2, "T": 2}, {"B": 2, "T": 0}, backends=BACKENDS)
 
 
+def test_a_slice_keeps_no_limit_that_never_matters():
+    body = """
+        s = Shape (x) twice = Add (s, s) odd = Sub (twice, one) long = ConstantOfShape (odd)
+        start = Sub (s, one) tail = Slice (long, start, end) y = Add (tail, x)
+    """
+    model = build("float[T] x", body, **NUMBERS)
+    assert str(translated(model).outputs[0].shape) == "(T,)"
+    assert_matches(model, {"T": 1}, {"T": 40})
+
+
 @pytest.mark.parametrize("shape", [[-2, 3], [-1, -1], [5, 2]])
 def test_a_bad_parameter_is_an_input_error_that_leaves_the_model_usable(shape):
     model = ulna.load(build("float[6] x, int64[2] s", "y = Reshape (x, s)").SerializeToString())

@@ -16,7 +16,7 @@ from ulna.errors import Error, InputError, ModelError
 from ulna.formats import Shapes
 from ulna.formats.external import ExternalFiles
 from ulna.formats.listing import Listing
-from ulna.graph import Graph, Symbolic
+from ulna.graph import Dimension, Graph, Symbolic
 from ulna.graph.metadata import Metadata, PostProcess
 from ulna.graph.rewrite import specialize
 from ulna.guard import guarded
@@ -105,7 +105,7 @@ def read_graph(
 def fix_shapes(graph: Graph, shapes: Shapes) -> Graph:
     """Give the symbols in the named inputs their values."""
     inputs = {value.name: value for value in graph.inputs}
-    sizes: dict[str, int] = {}
+    sizes: dict[str, Dimension] = {}
     for name, shape in shapes.items():
         if name not in inputs:
             raise InputError(f"there is no input {name!r} to give a shape; the inputs are {list(inputs)}")

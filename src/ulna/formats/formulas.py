@@ -17,7 +17,7 @@ import numpy as np
 
 from ulna.errors import InputError
 from ulna.graph import Dimension, Node, Symbolic, Value, constant
-from ulna.graph.dimensions import UndecidableError, bounds, ceiling_divide, maximum, minimum
+from ulna.graph.dimensions import UndecidableError, bounds, ceiling_divide, maximum, minimum, substitute, symbol
 from ulna.graph.rewrite import apply
 from ulna.graph.types import DType, is_float, name_of
 from ulna.ops.cast import Cast
@@ -31,6 +31,7 @@ from ulna.ops.unary import Function, Unary
 from ulna.records import Array
 
 _MOST_ENTRIES = 256
+_SMALL_SIZES = 32
 _DEEPEST = 32
 """How many nodes back an entry is followed at once."""
 _EXACT_TYPES = ("bool", "int32", "int64", "float32", "float64")
@@ -61,6 +62,29 @@ def tensor_of(entries: Any, dtype: DType | type = np.int64) -> Value:
         flat = tuple(entry if isinstance(entry, Symbolic) else int(entry) for entry in array.flat)
         return apply(Extents(flat, array.shape, np.dtype(dtype)))
     return constant(array.astype(np.int64).astype(dtype))
+
+
+@functools.lru_cache(1024)
+def least_size(extent: Symbolic) -> int:
+    """For an extent in one symbol, a value of that below which the extent would be negative."""
+    (name,) = extent.symbols
+    return next((size for size in range(_SMALL_SIZES) if substitute(extent, {name: size}) >= 0), 0)
+
+
+@functools.lru_cache(1024)
+def simplified(formula: Symbolic, least: int) -> Dimension:
+    """A formula in one symbol, which is at least `least`, without minima and maxima if they never matter.
+
+    Most are settled once the symbol is large. What is left must then be right for each small value too.
+    """
+    (name,) = formula.symbols
+    large = substitute(formula, {name: symbol(name) + _SMALL_SIZES})
+    plain = substitute(large, {name: symbol(name) - _SMALL_SIZES})
+    values = ({name: size} for size in range(least, _SMALL_SIZES))
+    is_right = len(str(plain)) < len(str(formula)) and all(
+        substitute(plain, v) == substitute(formula, v) for v in values
+    )
+    return plain if is_right else formula
 
 
 def is_whole(entry: Any) -> bool:
@@ -260,7 +284,7 @@ def _moved(node: Node, operands: Sequence[Array], moved: Iterable[int]) -> Array
         (places,) = node.evaluate([array.astype(np.int64) for array in arrays])
     except InputError:
         return None
-    return np.array(table, object)[places]  # type: ignore[no-any-return]
+    return np.array(table, object)[places]
 
 
 def _unary(function: Function, dtype: DType, entry: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ulna.formats.formulas import Formulas, Unread, tensor_of
+from ulna.formats.formulas import Formulas, Unread, least_size, simplified, tensor_of
 from ulna.graph import Attribution, Dimension, Element, Graph, Node, Shape, Symbolic, Value, require
 from ulna.graph.dimensions import UndecidableError, symbol
 from ulna.graph.rewrite import apply
@@ -95,11 +95,19 @@ class SizeTable:
         """For each size that depends on data, the value that defines it."""
         self.reads_inputs: bool = bool(outer and outer.reads_inputs)
         """Whether parameters are read from the inputs of resumed layers, instead of being measured."""
+        self._least: dict[str, int] = dict(outer._least) if outer else {}
+        """For some symbols, the value below which a tensor of the graph would have a negative extent."""
         self._made: dict[Hashable, Value] = {}
 
     def knows(self, extent: Dimension) -> bool:
         """Whether this graph has values for all symbols in the extent."""
         return isinstance(extent, int) or all(name in self.given or name in self.measurers for name in extent.symbols)
+
+    def simplified(self, formula: Dimension) -> Dimension:
+        """Slices and pads leave minima and maxima, which would hide that two extents are equal."""
+        if isinstance(formula, int) or len(formula.symbols) > 1:
+            return formula
+        return simplified(formula, self._least.get(min(formula.symbols), 0))
 
     def of_shape(self, extents: Shape | Dimension, dtype: DType = _INT64.dtype) -> Value:
         """A vector of some tensor's extents, or one as a scalar."""
@@ -110,7 +118,7 @@ class SizeTable:
         """The entries of a parameter, flattened. Data is a scalar of the parameter's type."""
         if self.reads_inputs or not isinstance(value, Probe):
             with contextlib.suppress(UndecidableError):
-                return known(value, from_inputs=self.reads_inputs).ravel().tolist()  # type: ignore[no-any-return]
+                return known(value, from_inputs=self.reads_inputs).ravel().tolist()
         entries = self.formulas.entries(value)
         return [self._scalar(entry, value.element) if isinstance(entry, Unread) else entry for entry in entries]
 
@@ -151,8 +159,12 @@ class SizeTable:
         return self.once((element, scalar), lambda: apply(Cast(element), scalar))
 
     def note(self, values: Iterable[Value]) -> None:
-        """Find the nodes that define the new sizes of a layer's outputs."""
+        """Learn what a layer's outputs say of the sizes, and which nodes define the new ones."""
         for value in values:
+            for extent in value.shape:
+                if isinstance(extent, Symbolic) and len(extent.symbols) == 1:
+                    name = min(extent.symbols)
+                    self._least[name] = max(self._least.get(name, 0), least_size(extent))
             for name in () if value.type.is_static else symbols_of([value]) - self.given - self.measurers.keys():
                 first = value
                 while first.producer and (earlier := [v for v in first.producer.operands if name in symbols_of([v])]):

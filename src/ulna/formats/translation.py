@@ -71,7 +71,7 @@ class Parameters(PositionalInputs):
     def integers(self, position: int) -> list[int]:
         """A parameter that must be known now, such as axes, flattened."""
         require(self[position].dtype.kind in "iu", f"input {position} must hold integers")
-        return self.known(self[position]).ravel().tolist()  # type: ignore[no-any-return]
+        return self.known(self[position]).ravel().tolist()
 
     def entries(self, position: int) -> list[Entry]:
         """A parameter of integers that may be formulas or data, flattened."""
@@ -247,7 +247,8 @@ class Translator(ABC, Generic[Key]):
             reads_inputs = self.sizes.reads_inputs
             self.sizes.reads_inputs |= must_pass
             try:
-                return self.converted(layer, layer.source)
+                self.converted(layer, layer.source)
+                return None
             except UndecidableError as error:
                 refusal, cause = str(error) if must_pass else None, str(error)
             except UnsupportedError as error:

@@ -33,7 +33,7 @@ def translate(network: Network, shapes: Shapes, listing: Listing | None = None) 
             if info.shape is not None and len(info.shape) != len(shapes[name]):
                 raise InputError(f"the input {name!r} of shape {list(info.shape)} cannot be {list(shapes[name])}")
             resized |= tuple(shapes[name]) != info.shape
-            info = TensorInfo(info.element, tuple(shapes[name]))
+            info = TensorInfo(info.element, tuple(map(int, shapes[name])))
         require(info.shape is not None, f"the input {name!r} has no shape: give it one with `shapes`")
         inputs[number, 0] = Value(info.as_type(name), name, number)
 

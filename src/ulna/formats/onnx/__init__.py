@@ -75,14 +75,14 @@ def resume(deferred: Deferred, inputs: Sequence[Value]) -> list[Value]:
 
 def _with_shapes(types: Mapping[str, TensorType], shapes: Shapes) -> dict[str, TensorType]:
     """Open axes take the given extents. Those of other inputs follow their names, if the given ones agree."""
-    lengths: dict[Dimension, set[int]] = {}
+    lengths: dict[Dimension, set[Dimension]] = {}
     for name, type in types.items():
         for extent, length in zip(type.shape, shapes.get(name, ()), strict=False):
             lengths.setdefault(extent, set()).add(length)
 
-    def fixed(extent: Dimension, given: Sequence[int]) -> Dimension:
+    def fixed(extent: Dimension, given: Sequence[Dimension]) -> Dimension:
         choices = set(given) or lengths.get(extent, set())
-        return min(choices) if isinstance(extent, Symbolic) and len(choices) == 1 else extent
+        return next(iter(choices)) if isinstance(extent, Symbolic) and len(choices) == 1 else extent
 
     return {
         name: type.with_shape(fixed(n, shapes.get(name, ())[axis : axis + 1]) for axis, n in enumerate(type.shape))

@@ -48,6 +48,8 @@ class Scope(Translator[str]):
         self.library, self.graph = library, graph
         self.tensors = file.stored_tensors(graph)
         super().__init__(values, sizes)
+        self._owner = self
+        """The scope whose inputs' axes are related by what is translated here: the main graph's, or a branch's."""
         self.unrounded: dict[Value, Value] = {}
         """The float32 totals behind 16-bit reductions. A logarithm or a root of one keeps their range and digits."""
         self.declared = {info.name: info for info in (*graph.value_info, *graph.output)}
@@ -86,7 +88,9 @@ class Scope(Translator[str]):
 
         The nodes of a branch's or a loop's body are layers in their own right. Those of a function are its call's.
         """
-        return Scope(self.library.nested(imports), graph, values, sizes=self.sizes)._inlined(is_body)
+        inner = Scope(self.library.nested(imports), graph, values, sizes=self.sizes)
+        inner._owner = self._owner
+        return inner._inlined(is_body)
 
     def branch(self, graph: GraphProto, values: Mapping[str, Value], inputs: Sequence[Value]) -> Branch:
         """The results of a subgraph that may not run, and a function that makes a graph of outputs.
@@ -116,9 +120,14 @@ class Scope(Translator[str]):
     @contextlib.contextmanager
     def subgraph(self, inputs: Sequence[Value]) -> Iterator[Callable[[Sequence[Value]], Graph]]:
         """Yields a function that makes a graph of outputs. The sizes that the block measures are that graph's own."""
+
+        def close(outputs: Sequence[Value]) -> Graph:
+            self._owner.axes.observe(outputs)
+            return Graph(inputs, self.sizes.anchored(outputs, inputs))
+
         outer, self.sizes = self.sizes, SizeTable(inputs, self.sizes)
         try:
-            yield lambda outputs: Graph(inputs, self.sizes.anchored(outputs, inputs))
+            yield close
         finally:
             self.sizes = outer
 

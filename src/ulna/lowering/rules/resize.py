@@ -32,7 +32,7 @@ def lower_resize(context: Context, node: Node, operator: Resize | DynamicResize)
     operator = operator.layer if isinstance(operator, DynamicResize) else operator
     if 0 in shape:
         return View.allocate(element.dtype, shape)
-    geometry = [value and context.view(value) for value in node.inputs[1:]]
+    geometry = [context.view(value) if value else None for value in node.inputs[1:]]
     axes = [ResizedAxis(context, operator, which, x.shape[axis], *geometry) for which, axis in enumerate(operator.axes)]
     view = context.view(x)
     if operator.is_on_codes(x.element):

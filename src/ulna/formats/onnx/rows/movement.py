@@ -99,7 +99,7 @@ def slice_(call: Call) -> Value:
         if isinstance(start, Value) or isinstance(end, Value) or not isinstance(step, int):
             x = parameters.slice_axis(call.sizes, x, axis, start, end, step)
             continue
-        first, count = layouts.slice_bounds(x.shape[axis], start, end, step)
+        first, count = map(call.sizes.simplified, layouts.slice_bounds(x.shape[axis], start, end, step))
         ranges[axis] = first, count, 1 if count in (0, 1) else step
     return layouts.slice_axes(x, ranges) if ranges or x is call[0] else x
 
@@ -115,7 +115,7 @@ def pad(call: Call) -> Value:
 
     def positive(*pair: Entry) -> tuple[Dimension, Dimension]:
         before, after = (call.sizes.measured(parameters.larger(amount, 0)) for amount in pair)
-        return before, after
+        return call.sizes.simplified(before), call.sizes.simplified(after)
 
     for axis, *pair in zip(axes, amounts, amounts[len(axes) :], strict=False):
         added[axis], cuts[axis] = positive(*pair), positive(*(parameters.difference(0, amount) for amount in pair))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tflite
@@ -32,14 +31,14 @@ def _pairs(call: Call, position: int) -> Padding:
 @row("RESHAPE")
 def reshape(call: Call) -> Value:
     operand = call.optional(1)
-    shape: list[Any]
     if operand and operand.rank == 1 and operand.dtype in (np.int32, np.int64):
         shape, is_stored = call.entries(1), bool(call.stored(1).content)
     else:
         shape, is_stored = call.options(tflite.ReshapeOptions).NewShape, True
         shape = [] if shape == [0] else shape  # Old converters wrote a scalar so.
-    if is_stored and _was_frozen_for_one_item(call, shape):
-        shape = [shape[0] * call.translator.batch, *shape[1:]]
+    numbers = [entry for entry in shape if isinstance(entry, int)]
+    if is_stored and numbers == shape and _was_frozen_for_one_item(call, numbers):
+        shape = [numbers[0] * call.translator.batch, *numbers[1:]]
     return parameters.reshape(call.sizes, call[0], shape)
 
 
