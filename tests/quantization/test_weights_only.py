@@ -36,3 +36,9 @@ def test_branches_are_quantized_too():
     model = build("float[2, 64] x, bool flag", f"y = If<{branches}>(flag)", up=WEIGHTS["up"]).SerializeToString()
     inputs = [{"x": noise(2, 64), "flag": flag} for flag in (True, False)]
     assert 0.01 < relative_error(ulna.quantize(model, weights="int4"), model, inputs) < 0.15
+
+
+def test_tables_shrink_when_activations_are_quantized_too(tmp_path):
+    sentences = list(np.random.default_rng(1).integers(0, 300, (12, 1, 100)))
+    ulna.save(ulna.quantize(MODEL, sentences), path := tmp_path / "model.ulna")
+    assert path.stat().st_size < 0.4 * len(MODEL) and relative_error(path, MODEL, SENTENCES) < 0.05

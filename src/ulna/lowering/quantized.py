@@ -46,7 +46,8 @@ def encode(real: Expression, element: Element, shape: Shape, *, ties_to_even: bo
     """Store numbers. Quantizing divides in float32, rounds and saturates; NaN becomes the zero point."""
     if not element.quantization:
         return real.cast(element.dtype)
-    steps = real.cast(np.float32) / constant(element.scales(len(shape)), np.float32, shape)
+    steps, scales = real.cast(np.float32), element.scales(len(shape))
+    steps = steps if (scales == 1).all() else steps / constant(scales, np.float32, shape)
     wide, reach = (np.int32, 2.0**30) if element.dtype.itemsize <= 2 else (np.int64, 2.0**62)
     steps = clamp(select(steps.equals(steps), steps, 0), -reach, reach)
     rounded = call("round_even", steps) if ties_to_even else round_half_away(steps)

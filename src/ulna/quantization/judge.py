@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,15 +19,22 @@ from ulna.records import Array
 class Judge:
     def __init__(self, graph: Graph) -> None:
         self._parts_of, self._scores = measured_parts(graph), class_scores(graph)
+        self._names = graph.output_names
         self.parts = list(dict.fromkeys(part for parts in self._parts_of.values() for part in parts))
         self.values = [*self.parts, *([self._scores] if self._scores else [])]
         """What a probe of the float graph must give."""
 
-    def measure(
-        self, exact: Probe, graph: Graph, copies: Mapping[Value | None, Value], samples: Sequence[Sample]
-    ) -> Accuracy:
-        """`copies` holds the graph's counterpart of each of the float graph's values."""
-        twins = {value: copies.get(value, value) for value in self.values}
+    def showing(self, graph: Graph, twins: Sequence[Value]) -> Graph:
+        """A graph with its counterparts of `values` as further outputs, which any rewrite then keeps track of."""
+        return replace(graph, outputs=[*graph.outputs, *twins], output_names=())
+
+    def released(self, shown: Graph) -> Graph:
+        """With only the model's own outputs again."""
+        return replace(shown, outputs=shown.outputs[: len(self._names)], output_names=self._names)
+
+    def measure(self, exact: Probe, graph: Graph, samples: Sequence[Sample]) -> Accuracy:
+        """Of a graph that comes from `showing`."""
+        twins = dict(zip(self.values, graph.outputs[len(self._names) :], strict=True))
         agreements: list[bool] = []
 
         def pairs() -> Iterator[tuple[dict[Value, Array], dict[Value, Array]]]:

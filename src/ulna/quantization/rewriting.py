@@ -8,13 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from ulna.graph import Attribution, Graph, Node, Quantization, State, Value, constant, placeholder
-from ulna.graph.rewrite import apply, copy_nodes
+from ulna.graph.rewrite import apply, copy_nodes, rewrite
 from ulna.graph.types import FLOAT32, Element
 from ulna.ops.elementwise import UNBOUNDED, Arithmetic, Binary, Clamp, Convert
 from ulna.ops.linear import Linear
 from ulna.ops.logic import Select
-from ulna.ops.movement import Slice
+from ulna.ops.movement import Reinterpret, Slice
 from ulna.ops.unary import Function, Unary
+from ulna.passes.integer_layers import integer_layers
 from ulna.quantization.calibration import NO_GAIN, Calibration
 from ulna.quantization.sites import Plan, Sites
 from ulna.quantization.weights import to_nearest
@@ -108,6 +109,23 @@ class Imitation(_Copy):
         steps = apply(Clamp((-128.0 - element.zero_point, 127.0 - element.zero_point)), steps)
         rounded = apply(Binary(Arithmetic.MULTIPLY), steps, constant(step))
         return apply(Select(), self._switches[original], rounded, value)
+
+
+def on_integers(graph: Graph) -> Graph:
+    """A `Quantized` graph as it is stored and run."""
+    return rewrite(integer_layers(graph), lambda node, _: _without_division(node))
+
+
+def _without_division(node: Node) -> Value | None:
+    """`Convert` must divide by its scale, which takes a small core as long as the rest of a layer's epilogue."""
+    if not (isinstance(node.operator, Convert) and node.operator.ties_to_even and node.output.quantization):
+        return None
+    (x,), element = node.operands, node.output.element
+    if x.element != FLOAT32 or node.output.quantization.axis is not None:
+        return None
+    steps = apply(Binary(Arithmetic.MULTIPLY), x, constant(np.float32(1 / element.scale)))
+    codes = apply(Convert(Element(element.dtype, Quantization(1, element.zero_point)), ties_to_even=True), steps)
+    return apply(Reinterpret(element.quantization), codes)
 
 
 def _dequantized(codes: Value) -> Value:

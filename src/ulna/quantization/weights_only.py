@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ulna.errors import Error, UnsupportedError
-from ulna.graph import Graph, Node, Value
+from ulna.graph import Graph, Node, Value, constant
 from ulna.graph.rewrite import apply, rewrite
 from ulna.graph.types import is_float
 from ulna.ops.blocks import BlockGather, Blocks, block_dense, quantize_blocks
@@ -27,7 +26,7 @@ from ulna.quantization.weights import to_nearest
 from ulna.records import transform
 from ulna.runtime.model import named_inputs
 
-_FEWEST_WEIGHTS = 4096
+FEWEST_WEIGHTS = 4096
 """Fewer take no room to speak of, and are often those that matter most."""
 
 
@@ -36,23 +35,55 @@ def quantize_weights(
 ) -> tuple[Graph, Report]:
     """Any samples are kept in `folder`."""
     judge, packer = Judge(graph), _Packer(bits, block_size)
-    packed = packer.graph(replace(graph, outputs=[*graph.outputs, *judge.values], output_names=()))
+    packed = packer.graph(judge.showing(graph, judge.values))
     if not packer.count:
-        raise UnsupportedError(f"there is nothing to quantize: no layer has {_FEWEST_WEIGHTS} or more float weights")
-    outputs, twins = packed.outputs[: len(graph.outputs)], packed.outputs[len(graph.outputs) :]
+        raise UnsupportedError(f"there is nothing to quantize: no layer has {FEWEST_WEIGHTS} or more float weights")
     accuracy = None
     if given is not None:
         probe = Probe(graph, judge.values)
         samples = gather(given, functools.partial(named_inputs, probe.model), folder)
-        copies = dict[Value | None, Value](zip(judge.values, twins, strict=True))
-        accuracy = judge.measure(probe, packed, copies, [*samples.calibrating, *samples.held_back])
+        accuracy = judge.measure(probe, packed, [*samples.calibrating, *samples.held_back])
         if accuracy.worst > budget:
             raise Error(
                 f"cannot meet the error budget of {budget:g} with weights of {bits} bits: the error is "
                 f"{accuracy.worst:.3g}. Raise the budget, or take more bits or smaller blocks"
             )
-    result = replace(packed, outputs=outputs, output_names=graph.output_names)
-    return result, Report(packer.count, packer.float_layers, accuracy)
+    return judge.released(packed), Report(packer.count, packer.float_layers, accuracy)
+
+
+def with_int8_tables(graph: Graph) -> Graph:
+    """Only its embedding tables are quantized."""
+
+    def packed(node: Node) -> Value | None:
+        is_packed = is_lookup(node) and not _obstacle(node.operands[0])
+        return _gathered_from_blocks(node, 8, 32) if is_packed else None
+
+    return rewrite(graph, lambda node, _: packed(node))
+
+
+def is_lookup(node: Node) -> bool:
+    is_gather = isinstance(node.operator, Gather) and node.operator.axis == 0
+    return is_gather and node.operands[0].rank == 2 and _are_floats(node.operands[0])
+
+
+def _gathered_from_blocks(node: Node, bits: int, block_size: int) -> Value:
+    assert isinstance(node.operator, Gather)
+    table, indices = node.operands
+    blocks = Blocks(int(table.shape[1]), block_size, bits)
+    codes, scales = quantize_blocks(table.tensor.real(), blocks)
+    gather = BlockGather(blocks, wraps_negative=node.operator.wraps_negative)
+    return apply(gather, indices, codes, constant(scales.tensor.array.astype(table.dtype)))
+
+
+def _are_floats(weights: Value) -> bool:
+    return weights.data is not None and is_float(weights.dtype)
+
+
+def _obstacle(weights: Value) -> str | None:
+    if weights.tensor.array.size < FEWEST_WEIGHTS:
+        return "it has too few weights to gain"
+    is_plain = weights.dtype.itemsize <= 4 and np.isfinite(weights.tensor.array).all()
+    return None if is_plain else "its weights are float64, or not finite"
 
 
 class _Packer:
@@ -70,29 +101,21 @@ class _Packer:
             case _ if node.subgraphs:
                 types = [value.type for value in node.outputs]
                 return Node(transform(operator, Graph, self.graph), node.inputs, types).outputs
-            case Linear() if is_float(node.output.dtype) and self._takes(node, node.operands[1]):
+            case Linear() if (
+                is_float(node.output.dtype) and _are_floats(node.operands[1]) and self._takes(node, node.operands[1])
+            ):
                 x, weights, *bias = node.operands
                 if not isinstance(operator, Dense) or x.element != node.output.element:
                     return apply(operator, x, to_nearest(weights, np.int8), *bias)
                 sums = block_dense(x, weights.tensor.real(), *bias, bits=self.bits, block_size=self.block_size)
                 return sums if operator.bounds == UNBOUNDED else apply(Clamp(operator.bounds), sums)
-            case Gather(axis=0) if node.operands[0].rank == 2 and self._takes(node, node.operands[0]):
-                table, indices = node.operands
-                blocks = Blocks(int(table.shape[1]), self.block_size, self.bits)
-                codes, scales = quantize_blocks(table.tensor.real(), blocks)
-                scales = Value(table.type.with_shape(scales.shape), data=scales.tensor.array.astype(table.dtype))
-                return apply(BlockGather(blocks, wraps_negative=operator.wraps_negative), indices, codes, scales)
+            case Gather() if is_lookup(node) and self._takes(node, node.operands[0]):
+                return _gathered_from_blocks(node, self.bits, self.block_size)
         return None
 
     def _takes(self, node: Node, weights: Value) -> bool:
         """Notes the answer for the report."""
-        if weights.data is None or not is_float(weights.dtype):
-            return False
-        if weights.data.size < _FEWEST_WEIGHTS:
-            self.float_layers.append(FloatLayer(str(node), "it has too few weights to gain"))
-        elif weights.dtype.itemsize > 4 or not np.isfinite(weights.data).all():
-            self.float_layers.append(FloatLayer(str(node), "its weights are float64, or not finite"))
-        else:
-            self.count += 1
-            return True
-        return False
+        if obstacle := _obstacle(weights):
+            self.float_layers.append(FloatLayer(str(node), obstacle))
+        self.count += not obstacle
+        return not obstacle
