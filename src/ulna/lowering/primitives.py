@@ -81,7 +81,7 @@ class Contraction(Primitive):
 
     input: View
     weights: Array
-    """[output channels, kernel height, kernel width, depth], in float32 or int16."""
+    """[output channels, kernel height, kernel width, depth], in float32 or int16. A dense layer may also have int8."""
     bias: Array
     """[output channels], in float32 or int32."""
     window: Window

@@ -46,6 +46,12 @@ def test_integer_sums_are_exact_for_any_number_of_rows(kind):
         np.testing.assert_array_equal(model.run(x)["y"], x.astype(np.int64) @ weights.T)
 
 
+def test_outliers_of_a_matrix_that_is_searched_in_parts():
+    weights, x = np.tile(integer_weights("few outliers"), (17, 1)), codes(5)
+    y = ulna.load(layer(weights, len(x)), backends=["cpu"]).run(x)["y"]
+    np.testing.assert_array_equal(y, x.astype(np.int64) @ weights.T)
+
+
 def test_floats_for_any_number_of_rows():
     weights = np.random.default_rng(0).standard_normal((OUTPUTS, DEPTH), np.float32)
     model = ulna.load(layer(weights, symbol("rows")), backends=["cpu"], threads=2)

@@ -126,7 +126,9 @@ class _Layer:
         elif weights.dtype.itemsize == 1 and (
             dtype.itemsize == 1 or (dtype == np.int16 and not self.x.element.zero_point)
         ):
-            kernel = weights.data - weights.element.zero_points(weights.rank).astype(np.int16)
+            zero_points = weights.element.zero_points(weights.rank).astype(np.int16)
+            is_centered = weights.dtype == np.int8 and not (self.window_rank or zero_points.any())
+            kernel = weights.data if is_centered else weights.data - zero_points  # A large matrix is not copied.
         else:
             return None
         return kernel.reshape(kernel.shape[-2:]).T if is_matrix_product else kernel
@@ -149,7 +151,7 @@ class _Layer:
             return [slice(depth * n // count, depth * (n + 1) // count) for n in range(count)] if fits else []
         if self.largest_sum < 2**31:
             return [slice(0, depth)]
-        magnitudes = np.abs(kernel).reshape(len(kernel), -1, depth).sum(1)
+        magnitudes = np.abs(kernel, dtype=np.int16).reshape(len(kernel), -1, depth).sum(1)
         for count in range(1, min(depth, _MOST_PIECES) + 1 if self.groups == 1 else 2):
             starts = [depth * piece // count for piece in range(count)]
             if np.add.reduceat(magnitudes, starts, axis=1).max() * self.input_reach < 2**31:

@@ -66,11 +66,6 @@ def emit_block_product(kernel: Kernel, primitive: BlockProduct) -> Extent:
         return _FloatProduct(kernel, primitive).emit()
 
 
-def _on_stack(kernel: Kernel, dtype: DType, count: int) -> Pointer:
-    with kernel.at_entry():
-        return kernel.pointer(f"alloca [{count * dtype.itemsize} x i8], align {LINE_BYTES}", dtype)
-
-
 class _Product(ABC):
     """The loop nest. The depth is counted in runs, each of which lies within one block."""
 
@@ -84,9 +79,9 @@ class _Product(ABC):
         self.runs = math.ceil(self.blocks.depth / self.run)
         chunks = math.ceil(self.runs * self.run * PANEL * unpacked.itemsize / CHUNK_BYTES)
         self.chunk = math.ceil(self.runs / chunks)
-        self.unpacked = _on_stack(kernel, unpacked, self.chunk * self.run * PANEL)
+        self.unpacked = kernel.stack(unpacked, self.chunk * self.run * PANEL)
         """[parts of the panel, depth of the chunk, ...], so that a tile reads its part in order."""
-        self.totals = _on_stack(kernel, np.dtype(np.float32), BAND_ROWS * PANEL)
+        self.totals = kernel.stack(np.float32, BAND_ROWS * PANEL)
         self.ahead = Variable(kernel.index(0))
         """How many bytes of the codes after the chunk have been fetched."""
 

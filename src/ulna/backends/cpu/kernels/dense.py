@@ -16,6 +16,8 @@ from ulna.records import Array
 PREFETCH_BYTES = 3072
 """How far ahead of a single row its weights are fetched. A processor's own prefetcher stops at the end of a page."""
 LINE_BYTES = 64
+_SEARCHED_AT_ONCE = 1 << 18
+"""In weights. The copies that finding outliers makes are this small."""
 
 
 def may_be_one_row(primitive: Contraction) -> bool:
@@ -65,13 +67,20 @@ class Outliers:
     def __init__(self, kernel: Kernel, weights: Array, channels: Array, vectors: int) -> None:
         """Takes them out of int8 [channels, depth]. `channels` has the one in each lane of each vector of sums."""
         self.kernel, self.width = kernel, vectors * channels.shape[1]
-        lanes = np.pad(channels, ((0, -len(channels) % vectors), (0, 0)), "edge")
-        panels = take_outliers(weights)[lanes.reshape(-1, self.width)]
-        panel, depth = np.nonzero(panels.any(axis=1))
-        self.firsts = kernel.table(np.searchsorted(panel, np.arange(len(panels) + 1)).astype(np.int32))
+        lanes = np.pad(channels, ((0, -len(channels) % vectors), (0, 0)), "edge").reshape(-1, self.width)
+        counts, depths, entries = [], [], []
+        batch = max(_SEARCHED_AT_ONCE // (self.width * weights.shape[1]), 1)
+        for first in range(0, len(lanes), batch):
+            start = first * self.width
+            panels = take_outliers(weights[start : start + batch * self.width])[lanes[first : first + batch] - start]
+            panel, depth = np.nonzero(panels.any(axis=1))
+            counts.append(np.bincount(panel, minlength=len(panels)))
+            depths.append(depth)
+            entries.append(panels[panel, :, depth])
+        self.firsts = kernel.table(np.cumsum(np.concatenate([[0], *counts]), dtype=np.int32))
         # One more entry than is needed, so that no table is empty.
-        self.depths = kernel.table(np.append(depth, 0).astype(np.int32))
-        self.weights = kernel.table(panels[np.append(panel, 0), :, np.append(depth, 0)])
+        self.depths = kernel.table(np.concatenate([*depths, [0]]).astype(np.int32))
+        self.weights = kernel.table(np.concatenate([*entries, np.zeros((1, self.width), np.int8)]))
 
     def add(self, sums: Sequence[Sequence[Variable]], inputs: Sequence[Pointer], panel: Index) -> None:
         kernel, lanes = self.kernel, sums[0][0].lanes

@@ -41,7 +41,7 @@ class OutputStage:
         self._saturates = False
         self._splats: dict[tuple[Value, int], Value] = {}
         if requantization := primitive.requantization:
-            magnitudes = np.abs(primitive.weights).sum(axis=(1, 2, 3), dtype=np.int64)
+            magnitudes = np.abs(primitive.weights, dtype=np.int16).sum(axis=(1, 2, 3), dtype=np.int64)
             reach = magnitudes * primitive.largest_input + np.abs(primitive.bias.astype(np.int64))
             self.requantizer = kernel.recipes.requantizer(requantization, reach)
             if self.requantizer:

@@ -30,6 +30,8 @@ def pieces(value: Value, lanes: int) -> list[Value]:
 
 def byte_excess(weights: Array) -> Array:
     """What must be taken from each channel's weights for them to fit int8, which only a zero point can prevent."""
+    if weights.dtype == np.int8:
+        return np.zeros(len(weights), np.int16)
     return np.maximum(weights.max(axis=(1, 2, 3)) - 127, 0) + np.minimum(weights.min(axis=(1, 2, 3)) + 128, 0)
 
 
