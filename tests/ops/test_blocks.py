@@ -8,6 +8,7 @@ import pytest
 import ulna
 from support.c_programs import Machine, Subject
 from support.opencl_devices import require_device
+from ulna.backends.cpu.recipes.portable import Recipes
 from ulna.graph import Element, Graph, constant, placeholder
 from ulna.graph.dimensions import symbol
 from ulna.graph.rewrite import apply
@@ -94,6 +95,13 @@ def test_products_on_other_targets(target, tmp_path, thorough):
     for subject, (_, (status, outputs)) in zip(subjects, machine.perform(tmp_path, subjects, "i1"), strict=True):
         assert status == 0
         assert_close(outputs["y"], subject.outputs["y"])
+
+
+@pytest.mark.parametrize("layer", LAYERS[2::4], ids=str)
+def test_products_with_the_portable_recipes(layer, monkeypatch):
+    monkeypatch.setattr("ulna.backends.cpu.compiler.recipes_for", Recipes)
+    x, expected = layer.sample(5)
+    assert_close(ulna.load(layer.graph(len(x)), backends=["cpu"]).run(x)["y"], expected)
 
 
 def test_products_on_opencl():

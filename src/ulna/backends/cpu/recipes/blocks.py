@@ -10,11 +10,10 @@ import numpy as np
 
 from ulna.backends.cpu.ir import Pointer, Value, concatenate
 from ulna.backends.cpu.recipes.arm import ByteDot, MatrixDot
+from ulna.backends.cpu.recipes.neon import NeonRecipes
+from ulna.backends.cpu.recipes.neon_bytes import opaque
 from ulna.backends.cpu.recipes.portable import Recipes, Weights, pieces
 from ulna.backends.cpu.recipes.x86 import Avx2Recipes, PairDot, QuadDot, SseRecipes, byte_pair_products
-
-_REGISTER_KINDS = {"x86_64": "v", "aarch64": "w", "armv7": "w"}
-_WIDENED_PAIRS = {"aarch64": "llvm.aarch64.neon.saddlp.v4i32.v8i16", "armv7": "llvm.arm.neon.vpaddls.v4i32.v8i16"}
 
 
 class RunDot:
@@ -28,9 +27,11 @@ class RunDot:
     """By the number of registers: a tile's rows and vectors of outputs, and the vectors for a single row."""
     centers_bytes: ClassVar[bool] = False
     """Whether it wants 8-bit codes less 128."""
+    keeps_order: ClassVar[bool] = True
+    """Whether LLVM runs out of registers unless it finishes each group before the next."""
 
     def __init__(self, recipes: Recipes) -> None:
-        self.lanes, self.architecture = recipes.lanes, recipes.target.architecture
+        self.lanes, self.neon = recipes.lanes, recipes if isinstance(recipes, NeonRecipes) else None
         self.tile, self.streamed_vectors = self.shapes[recipes.registers]
 
     def arranged(self, first: Value, second: Value) -> tuple[Value, Value]:
@@ -46,21 +47,13 @@ class RunDot:
                 spread = self.operand(self.spread(words, group).bitcast(np.int8))
                 for vector in range(vectors):
                     partials[row, vector] = self.accumulate(partials.get((row, vector)), spread, codes[vector])
-            partials = {place: self.settled(partial) for place, partial in partials.items()}
+            if self.keeps_order:
+                inputs[0].function.keep_order()
         return [[self.widen(partials[row, vector]) for vector in range(vectors)] for row in range(len(inputs))]
-
-    def settled(self, value: Value, *, in_order: bool = True) -> Value:
-        """The same value, in registers, from which LLVM learns nothing. In order, it comes before any later load."""
-        if not (kind := _REGISTER_KINDS.get(self.architecture)):
-            return value
-        statement = f'asm {"sideeffect" * in_order} "", "={kind},0"'
-        parts = pieces(value.bitcast(np.int32), self.lanes)
-        held = [part.function.value(f"call {part.type} {statement}({part})", part.dtype, part.lanes) for part in parts]
-        return concatenate(held).bitcast(value.dtype)
 
     def operand(self, value: Value) -> Value:
         """Where LLVM sees a mask or a repeated word, it widens the bytes first or moves their upper half down."""
-        return self.settled(value, in_order=False) if self.architecture in _WIDENED_PAIRS else value
+        return opaque(value) if self.neon else value
 
     def spread(self, words: Pointer, group: int) -> Value:
         return (words + group).load(once=True).splat(self.lanes)
@@ -70,13 +63,14 @@ class RunDot:
         return partial + products if partial else products
 
     def widen(self, partial: Value) -> Value:
-        return self.widened_pairs(_pair_sums(partial))
+        return self.add_pairs(None, _pair_sums(partial))
 
-    def widened_pairs(self, halves: Value) -> Value:
-        """The int32 sums of neighbouring int16."""
-        if not (name := _WIDENED_PAIRS.get(self.architecture)):
-            return _pair_sums(halves.cast(np.int32))
-        return concatenate([halves.function.call(name, np.int32, 4, part) for part in pieces(halves, 8)])
+    def add_pairs(self, sums: Value | None, halves: Value) -> Value:
+        """Each lane of int32 gains two neighbouring int16."""
+        sums = sums or halves.function.constant(0, np.int32, halves.lanes // 2)
+        if not self.neon:
+            return sums + _pair_sums(halves.cast(np.int32))
+        return concatenate(list(map(self.neon.add_pairs, pieces(sums, 4), pieces(halves, 8))))
 
 
 def _pair_sums(value: Value) -> Value:
@@ -89,8 +83,7 @@ class ByteRunDot(RunDot):
     centers_bytes = True
 
     def accumulate(self, partial: Value | None, inputs: Value, codes: Value) -> Value:
-        pairs = self.widened_pairs(super().accumulate(None, inputs, codes))
-        return partial + pairs if partial else pairs
+        return self.add_pairs(partial, super().accumulate(None, inputs, codes))
 
     def widen(self, partial: Value) -> Value:
         return _pair_sums(partial)
@@ -103,7 +96,7 @@ class NibblePairsDot(RunDot):
 
     def accumulate(self, partial: Value | None, inputs: Value, codes: Value) -> Value:
         pairs = byte_pair_products(codes, inputs)
-        return partial + pairs if partial else pairs
+        return (partial + pairs).fenced() if partial else pairs
 
     def widen(self, partial: Value) -> Value:
         return _widened_pairs(partial)
@@ -120,7 +113,7 @@ class BytePairsDot(NibblePairsDot):
             name = "avx2.psign.b" if some.lanes == 32 else "ssse3.psign.b.128"
             parts.append(some.function.call(f"llvm.x86.{name}", np.int8, some.lanes, some, signs))
         sums = _widened_pairs(byte_pair_products(codes.intrinsic("abs", "i1 false"), concatenate(parts)))
-        return partial + sums if partial else sums
+        return (partial + sums).fenced() if partial else sums
 
     def widen(self, partial: Value) -> Value:
         return partial
@@ -150,13 +143,13 @@ class LaneRunDot(QuadRunDot):
 
     shapes = MappingProxyType({32: ((4, 2), 4)})
     centers_bytes = True
+    keeps_order = False
 
     def spread(self, words: Pointer, group: int) -> Value:
         """A run of two groups is followed by two more words, so four can always be read."""
         return (words + group // 4 * 4).load(4).shuffle([group % 4] * 4)
 
-    def settled(self, value: Value, *, in_order: bool = True) -> Value:
-        """There are registers enough for LLVM to load early, which a core that runs in order needs."""
+    def operand(self, value: Value) -> Value:
         return value
 
     def accumulate(self, partial: Value | None, inputs: Value, codes: Value) -> Value:

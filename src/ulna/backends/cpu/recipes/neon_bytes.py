@@ -106,7 +106,7 @@ class PairedByteDot(_BytePairs):
         for (group, vector), ahead in zip(steps, [*steps[1:], None], strict=True):
             if group and not vector:
                 order = [pair ^ _TURNS[group] ^ _TURNS[group - 1] for pair in range(2 * LANES)]
-                held = [_opaque(pairs.shuffle(order)) for pairs in held]
+                held = [opaque(pairs.shuffle(order)) for pairs in held]
             factors, following = pieces(following, 8), weights(*ahead) if ahead else following
             yield [row[vector] for row in sums], [(pieces(pairs.bitcast(np.int8), 8), factors) for pairs in held]
 
@@ -121,7 +121,7 @@ class PairedByteDot(_BytePairs):
                 yield row, [(spread, halves) for halves in factors]
 
 
-def _opaque(value: Value) -> Value:
+def opaque(value: Value) -> Value:
     """The same, but LLVM cannot make the next order from an earlier one, which would keep both in registers."""
     return value.function.value(f'call {value.type} asm "", "=w,0"({value})', value.dtype, value.lanes)
 
