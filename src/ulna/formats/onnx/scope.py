@@ -236,7 +236,7 @@ class Scope(Translator[str]):
         dtypes = {formal.type_str: x.dtype for formal, x in zip(schema.inputs, call.inputs, strict=False) if x}
         return [
             terms.cast(y, dtypes.get(formal.type_str, call[0].dtype)) if y and y.dtype == "float32" else y
-            for formal, y in zip(schema.outputs, outputs, strict=True)
+            for formal, y in zip(schema.outputs, outputs, strict=False)
         ]
 
     def _expand(self, call: Call) -> Sequence[Value | None]:
