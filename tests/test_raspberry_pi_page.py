@@ -1,0 +1,48 @@
+"""The commands of docs/raspberry-pi.md, which download a model and two photos."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from support import ROOT
+
+PAGE = (ROOT / "docs/raspberry-pi.md").read_text()
+NUMBER = r"\d[\d,.]*"
+
+pytestmark = pytest.mark.skipif(
+    not os.environ.get("ULNA_TEST_DOWNLOADS"), reason="set ULNA_TEST_DOWNLOADS=1 to allow downloading models"
+)
+
+
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", PAGE, re.DOTALL | re.MULTILINE)
+
+
+def numbers(line):
+    return [float(number.replace(",", "")) for number in re.findall(NUMBER, line)]
+
+
+def test_the_page_gives_what_it_shows(tmp_path):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+    def run(*command):
+        return subprocess.run(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+    printed = {re.sub(NUMBER, "", line): line for line in run("bash", "-ec", "".join(blocks("sh"))).splitlines()}
+    shown = "".join(blocks("text")).splitlines()
+    for line in shown:  # Another processor rounds floats otherwise, and may then keep a few layers in float.
+        assert numbers(printed[re.sub(NUMBER, "", line)]) == pytest.approx(numbers(line), rel=0.15, abs=8), line
+    assert numbers(next(line for line in printed.values() if line.startswith("Error")))[0] < 0.1
+    drawn, published = (np.asarray(Image.open(folder / "selfie.jpg"), float) for folder in (tmp_path, ROOT / "docs"))
+    assert np.abs(drawn - published).mean() < 3
+    assert (tmp_path / "selfie.compiled").is_file()
+
+    run("ulna", "compile", "selfie.ulna", "selfie.compiled")
+    found = run(sys.executable, "-c", *blocks("python"))
+    assert found.startswith("selfie ") and numbers(found) == numbers(list(printed.values())[-1])[1:]
