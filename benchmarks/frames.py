@@ -77,13 +77,14 @@ def medians(runs, seconds):
 def compare(case, seconds):
     colours, fit, side, layout, normalize = case
     shape = {"bgr": (HEIGHT, WIDTH, 3), "grey": (HEIGHT, WIDTH), "nv12": (HEIGHT * 3 // 2, WIDTH)}[colours]
-    frame = cv2.blur(np.random.default_rng(0).integers(0, 256, shape, np.uint8), (9, 9))
+    blotches = np.random.default_rng(0).integers(96 if colours == "nv12" else 0, 160, (9, 16, *shape[2:]), np.uint8)
+    frame = cv2.resize(blotches, shape[1::-1])
     source = first_layer(side, layout, normalize)
     plain = ulna.load(source, threads=1)
     whole = ulna.load(ulna.preprocess(source, colours, fit=fit, normalize=normalize), backends=["cpu"], threads=1)
     runs = [lambda: whole.run(frame), lambda: plain.run(by_opencv(frame, *case))]
     ours, theirs = (run()["output"] for run in runs)
-    if np.linalg.norm(ours - theirs) > 0.25 * np.linalg.norm(theirs):
+    if np.linalg.norm(ours - theirs) > 0.02 * np.linalg.norm(theirs):
         raise SystemExit(f"the results differ for {case}")
     return medians(runs, seconds)
 
