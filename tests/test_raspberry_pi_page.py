@@ -32,17 +32,20 @@ def test_the_page_gives_what_it_shows(tmp_path):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
     def run(*command):
-        return subprocess.run(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+        return subprocess.run(
+            command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True, check=True
+        ).stdout
 
     printed = {re.sub(NUMBER, "", line): line for line in run("bash", "-ec", "".join(blocks("sh"))).splitlines()}
-    shown = "".join(blocks("text")).splitlines()
-    for line in shown:  # Another processor rounds floats otherwise, and may then keep a few layers in float.
-        assert numbers(printed[re.sub(NUMBER, "", line)]) == pytest.approx(numbers(line), rel=0.15, abs=8), line
+    report, found = (block.splitlines() for block in blocks("text"))
+    # Another processor rounds floats otherwise, and may then keep some layers in float. So only the form is fixed.
+    assert {re.sub(NUMBER, "", line) for line in report} <= printed.keys()
+    assert numbers(printed[re.sub(NUMBER, "", found[-1])]) == pytest.approx(numbers(found[-1]), rel=0.03, abs=8)
     assert numbers(next(line for line in printed.values() if line.startswith("Error")))[0] < 0.1
     drawn, published = (np.asarray(Image.open(folder / "selfie.jpg"), float) for folder in (tmp_path, ROOT / "docs"))
     assert np.abs(drawn - published).mean() < 3
     assert (tmp_path / "selfie.compiled").is_file()
 
     run("ulna", "compile", "selfie.ulna", "selfie.compiled")
-    found = run(sys.executable, "-c", *blocks("python"))
-    assert found.startswith("selfie ") and numbers(found) == numbers(list(printed.values())[-1])[1:]
+    on_device = run(sys.executable, "-c", *blocks("python"))
+    assert on_device.startswith("selfie ") and numbers(on_device) == numbers(list(printed.values())[-1])[1:]

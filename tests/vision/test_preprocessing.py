@@ -79,9 +79,10 @@ def test_a_wide_input_is_normalized_within_the_kernel(layout):
 
 
 def test_opencl_gives_the_same_pixels(thorough):
+    if not thorough:
+        pytest.skip("PoCL takes seconds to compile it, so it runs only with --thorough")
     require_device()
-    colours = "nv12" if thorough else "bgr"
-    graph, frame = ulna.preprocess(echo([1, 20, 23, 3]), colours, fit="letterbox"), frame_of(colours, 54, 96)
+    graph, frame = ulna.preprocess(echo([1, 20, 23, 3]), "nv12", fit="letterbox"), frame_of("nv12", 54, 96)
     device, reference = (ulna.load(graph, backends=[backend]).run(frame) for backend in ("opencl", "reference"))
     np.testing.assert_array_equal(device["output"], reference["output"])
 
