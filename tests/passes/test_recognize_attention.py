@@ -7,6 +7,9 @@ import ulna
 from support import tflite_files as tflite
 from support.onnx_files import assert_matches, build, imported, noise
 from ulna.compiler.sources import import_graph
+from ulna.lowering.fusion import fuse
+from ulna.lowering.lower import lower
+from ulna.lowering.primitives import tasks
 from ulna.passes import optimize
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -100,8 +103,8 @@ LEFT_ALONE = {
     "a cache that would need turning": build(
         "float[b,4,1,8] q, float[b,4,8,t] k, float[b,4,t,6] v", f"z = MatMul(q, k) {ENDING}"
     ),
-    "keys shared by the batch": build(
-        "float[2,4,s,8] q, float[1,4,t,8] k, float[1,4,t,6] v", f"{PRODUCT} z = Identity(p) {ENDING}"
+    "queries shared by the heads": build(
+        "float[2,1,s,8] q, float[2,4,t,8] k, float[2,4,t,6] v", f"{PRODUCT} z = Identity(p) {ENDING}"
     ),
 }
 
@@ -148,3 +151,20 @@ def test_finds_tflites_form():
     model = ulna.load(data, backends=["cpu"])
     feed = {spec.name: noise(*spec.shape, seed=seed) for seed, spec in enumerate(model.inputs)}
     np.testing.assert_allclose(*model.run(feed).values(), *tflite.litert(data)(feed).values(), atol=1e-5)
+
+
+def test_an_open_axis_may_turn_out_to_broadcast():
+    inputs = "float[b,4,s,8] q, float[c,4,t,8] k, float[c,4,t,6] v, float[d,1,e,t] m"
+    model = build(inputs, f"{PRODUCT} z = Add(p, m) {ENDING}")
+    sizes = [{"c": 2, "d": 1, "e": 1}, {"c": 1, "d": 2, "e": 3}, {"b": 1, "c": 2, "d": 2, "e": 3}]
+    assert_matches(model, *(SIZES | each for each in sizes), backends=["cpu"])
+
+
+def test_a_layer_of_a_decoder_takes_few_kernels():
+    """Two for the normalization, one for each turn by the positions, and one for attention."""
+    body = """r = Pow(x, two) m = ReduceMean(r, last) e = Add(m, two) d = Sqrt(e) n = Div(x, d) g = Mul(n, scale)
+              q = RotaryEmbedding(g, c, c) k = RotaryEmbedding(v, c, c)"""
+    inputs, ending = "float[1,4,s,8] x, float[1,4,s,8] v, float[1,s,4] c", f"{PRODUCT} z = Identity(p) {ENDING}"
+    model = build(inputs, f"{body} {ending}", opset=23, two=2.0, last=[-1], scale=noise(8))
+    kinds = [type(task.primitive).__name__ for task in tasks(fuse(lower(optimize(imported(model)))))]
+    assert kinds == ["Reduce", "Map", "Map", "Map", "Attend"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ulna.compiler.partition import Assignment, is_steered_by_runtime, partition
 from ulna.graph import Graph, Node
+from ulna.ops.attention import Attention
 from ulna.ops.linear import SumOfProducts
 from ulna.ops.recurrent import Recurrent
 
@@ -32,4 +33,5 @@ def dissolve_islands(graph: Graph, assignments: dict[Node, Assignment], measured
 
 
 def _is_cheap(nodes: list[Node]) -> bool:
-    return len(nodes) <= LARGEST_ISLAND and not any(isinstance(n.operator, SumOfProducts | Recurrent) for n in nodes)
+    costly = SumOfProducts | Attention | Recurrent
+    return len(nodes) <= LARGEST_ISLAND and not any(isinstance(node.operator, costly) for node in nodes)

@@ -13,6 +13,7 @@ from ulna.formats.listing import Listing, NamedTensor
 from ulna.graph import Dimension, Graph, Node, Source, Value
 from ulna.graph.dimensions import product
 from ulna.guard import guarded
+from ulna.ops.attention import Attention
 from ulna.ops.blocks import BlockDense
 from ulna.ops.control import Opaque
 from ulna.ops.linear import SumOfProducts, TransposedConvolution
@@ -92,6 +93,9 @@ def multiply_adds(node: Node) -> Dimension:
             return node.output.type.size * product([weights.shape[axis] for axis in summed])
         case BlockDense():
             return node.output.type.size * node.operator.blocks.depth
+        case Attention():
+            query, key, value = node.operands[:3]
+            return product((*query.shape[:3], key.shape[2], key.shape[3] + value.shape[3]))
         case Recurrent():
             given: Operands[Any] = Operands(*node.inputs)
             matrices = (given.weights, given.recurrent_weights, given.projection)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ class Attention(Operator):
     """softmax(scale * query @ key.T) @ value, for tensors of [batch, heads, positions, head size].
 
     Keys and values may have fewer heads than queries: each then serves a group of consecutive query heads. The
-    other inputs are optional. A score is capped, masked and biased, in that order.
+    batch broadcasts, and the other inputs are optional. A score is capped, masked and biased, in that order.
 
     - `mask`, bool, broadcasts to [batch, heads, queries, keys]. Where it is false, the score is `masked_score`.
     - `bias` broadcasts to the same, and is added.
@@ -58,8 +59,10 @@ class Attention(Operator):
         problem = f"the queries {query} do not fit the keys {key} and the values {value}"
         require(query.rank == key.rank == value.rank == 4 and is_float(query.dtype), problem)
         require(query.element == key.element == value.element and key.shape[1] != 0, problem)
-        batch, heads, queries, size = query.shape
-        require(assume_equal((batch, size), key.shape[::3]) and assume_equal(key.shape[:3], value.shape[:3]), problem)
+        _, heads, queries, size = query.shape
+        batch, *others = [x.shape[0] for x in (query, key, value) if x.shape[0] != 1] or [1]
+        require(all(assume_equal(other, batch) for other in others), problem)
+        require(assume_equal(size, key.shape[3]) and assume_equal(key.shape[1:3], value.shape[1:3]), problem)
         require(assume_equal(heads % key.shape[1], 0), problem)
         scores = (batch, heads, queries, key.shape[2])
         for term, dtype in ((mask, np.dtype(bool)), (bias, query.dtype)):
@@ -86,7 +89,7 @@ class Attention(Operator):
         offsets: Tensor | None = None,
         sinks: Tensor | None = None,
     ) -> Array:
-        wide = np.float64 if query.array.dtype == np.float64 else np.float32
+        wide: Any = np.float64 if query.array.dtype == np.float64 else np.float32
         keys, values = (x.array.astype(wide).repeat(query.shape[1] // x.shape[1], 1) for x in (key, value))
         scores = query.array.astype(wide) @ keys.swapaxes(2, 3) * wide(self.scale)
         if self.soft_cap:
@@ -117,7 +120,7 @@ def _per_sequence(numbers: Tensor) -> Array:
     return numbers.array.astype(np.int64)[:, None, None, None]
 
 
-def split_heads(x: Value, heads: int) -> Value:
+def split_heads(x: Value, heads: Dimension) -> Value:
     """From [batch, positions, heads * head size] to [batch, heads, positions, head size]."""
     require(x.rank == 3 and heads > 0, f"cannot split {x.type} into {heads} heads")
     require(assume_equal(x.shape[2] % heads, 0), f"cannot split {x.type} into {heads} heads")

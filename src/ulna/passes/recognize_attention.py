@@ -53,7 +53,7 @@ def _recognize(node: Node, uses: Uses) -> Value | None:
         return None
     if _is_turned(pair[1]) and (found := _attention(_turned(pair[1]), pair[0], node, uses, turned=True)):
         return found
-    return _attention(*pair, node, uses, turned=False)
+    return _attention(pair[0], pair[1], node, uses, turned=False)
 
 
 def _attention(weights: Value, value: Value, node: Node, uses: Uses, *, turned: bool) -> Value | None:
@@ -192,9 +192,9 @@ def _with_four_axes(scores: _Scores, query: Value, key: Value, value: Value) -> 
         return None
     rank = max(query.rank, 4)
 
-    def leading(x: Value) -> list[bool]:
-        """Which of the leading axes x does not broadcast along."""
-        return [n != 1 for n in _padded(x, rank)[:-2]]
+    def spanned(x: Value) -> list[bool]:
+        """Which of the axes of the heads x does not broadcast along."""
+        return [n != 1 for n in _padded(x, rank)[1:-2]]
 
     def merged(x: Value) -> Value:
         first, *heads, rows, columns = _padded(x, rank)
@@ -203,11 +203,11 @@ def _with_four_axes(scores: _Scores, query: Value, key: Value, value: Value) -> 
     terms = [*filter(None, [scores.mask]), *(bias for bias, _ in scores.biases)]
     if any(x.rank > query.rank for x in (key, value, *terms)):
         return None
-    whole, shared = leading(query), leading(key)
-    groups = [whole[:kept] + [False] * (len(whole) - kept) for kept in range(1, len(whole) + 1)]
-    if shared not in groups or leading(value) != shared:
+    whole, shared = spanned(query), spanned(key)
+    groups = [whole[:kept] + [False] * (len(whole) - kept) for kept in range(len(whole) + 1)]
+    if shared not in groups or spanned(value) != shared:
         return None
-    if any(any(leading(term)[1:]) and leading(term)[1:] != whole[1:] for term in terms):
+    if any(any(spanned(term)) and spanned(term) != whole for term in terms):
         return None
 
     caches = [_unrepeated(x) for x in map(merged, (key, value))]

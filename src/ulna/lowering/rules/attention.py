@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from ulna.ops.attention import LARGEST_HEAD, Attention
 @lowers(Attention)
 def lower_attention(context: Context, node: Node, operator: Attention) -> View:
     query, key, value = node.operands[:3]
-    mask, bias, lengths, offsets, sinks, *_ = *node.inputs[3:], *[None] * 5
+    mask, bias, lengths, offsets, sinks = (node.inputs[3:] + (None,) * 5)[:5]
     decline_unless(query.dtype != np.float64, "attention has no float64 kernel")
     batch, heads, queries, width = node.output.shape
     rows, keys = (batch, heads, queries), key.shape[2]
@@ -31,9 +30,9 @@ def lower_attention(context: Context, node: Node, operator: Attention) -> View:
         # Laid out for joining the heads, which nearly always comes next.
         View.allocate(query.dtype, (batch, queries, heads, width)).transpose((0, 2, 1, 3)),
         result(np.float32).cast(query.dtype),
-        _operand(context, query),
-        _operand(context, key),
-        _operand(context, value),
+        _operand(context, query, batch),
+        _operand(context, key, batch),
+        _operand(context, value, batch),
         operator.scale,
         _score(context, operator, (*rows, keys), mask, bias),
         *_visible_keys(context, operator, rows, keys, lengths, offsets),
@@ -44,11 +43,11 @@ def lower_attention(context: Context, node: Node, operator: Attention) -> View:
     return context.emit(primitive) if is_small and isinstance(primitive.group, int) else primitive.expand(context)
 
 
-def _operand(context: Context, x: Value) -> View:
+def _operand(context: Context, x: Value, batch: Dimension) -> View:
     view = context.view(x)
-    if view.dtype == np.float32 and view.strides[3] == 1:
-        return view
-    return context.map(x.shape, load(view).cast(np.float32))
+    if view.dtype != np.float32 or view.strides[3] != 1:
+        view = context.map(x.shape, load(view).cast(np.float32))
+    return view.broadcast((batch, *x.shape[1:]))
 
 
 def _score(context: Context, operator: Attention, shape: Shape, mask: Value | None, bias: Value | None) -> Expression:
@@ -62,7 +61,7 @@ def _score(context: Context, operator: Attention, shape: Shape, mask: Value | No
 
 def _visible_keys(
     context: Context, operator: Attention, rows: Shape, keys: Dimension, lengths: Value | None, offsets: Value | None
-) -> Sequence[Expression]:
+) -> tuple[Expression, Expression]:
     """The first key of each query, and the one after its last. The sums are in int64, where none can overflow."""
 
     def per_sequence(numbers: Value) -> Expression:
@@ -74,4 +73,5 @@ def _visible_keys(
     first = literal(0, np.int64) if operator.behind is None else position - operator.behind
     end = count if operator.ahead is None else position + (operator.ahead + 1)
     end = minimum(end, per_sequence(lengths)) if lengths else end
-    return [minimum(maximum(bound, 0), count).cast(np.int32) for bound in (first, end)]
+    first, end = (minimum(maximum(bound, 0), count).cast(np.int32) for bound in (first, end))
+    return first, end

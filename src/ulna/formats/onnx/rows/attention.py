@@ -81,7 +81,7 @@ def standard_attention(call: Call) -> Sequence[Value | None]:
         offsets = terms.subtract(lengths, query.shape[2])
     ahead = _window_side(call, "right_window_size")
     layer = Attention(
-        _scale(call, query),
+        0 if call.attribute("scale", None) == 0 else _scale(call, query),
         behind=_window_side(call, "left_window_size"),
         ahead=0 if call.flag("is_causal") else ahead,
         offset=past,

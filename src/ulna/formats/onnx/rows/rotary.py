@@ -68,7 +68,7 @@ def rotary_embedding(call: Call) -> Value:
     return _embedding(call, heads, angles_at(cosines, places), angles_at(call[3], places))
 
 
-def _embedding(call: Call, heads: int, cosines: Value, sines: Value) -> Value:
+def _embedding(call: Call, heads: Dimension, cosines: Value, sines: Value) -> Value:
     x = call[0] if call[0].rank == 4 else split_heads(call[0], heads)
     pairs = (call.attribute("rotary_embedding_dim", 0) or x.shape[-1]) // 2
     cosines, sines = (slice_axes(table, {-1: (0, pairs, 1)}) for table in (cosines, sines))

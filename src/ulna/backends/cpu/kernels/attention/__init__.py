@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ulna.backends.cpu.ir import Index, smaller
+from ulna.backends.cpu.ir import Index, Value, smaller
 from ulna.backends.cpu.kernels.attention import one_query, query_block
 from ulna.backends.cpu.kernels.attention.workspace import Workspace
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel
+from ulna.backends.cpu.kernels.render import unravel
 from ulna.graph.dimensions import ceiling_divide, product
 from ulna.lowering.attention import Attend
 
@@ -28,17 +29,13 @@ def emit_attention(kernel: Kernel, primitive: Attend, *, by_rows: bool) -> Exten
     width = query_block.width(kernel.recipes)
     space = Workspace(kernel, primitive, max(width, shared), max(one_query.KEYS, query_block.KEYS))
     blocks, bundles = ceiling_divide(queries, width), heads // shared
-    count, together = kernel.size(blocks), kernel.size(blocks if by_rows else 1)
+    together = kernel.size(blocks if by_rows else 1)
     with (
         kernel.recipes.flushing_subnormals(kernel),
         kernel.loop(kernel.first_row * together, kernel.end_row * together) as number,
     ):
-        outer = number // count
-        sequence = outer // kernel.size(bundles)
-        head = (outer - sequence * kernel.size(bundles)) * shared
-        # Late blocks of causal attention cost the most. Taken from both ends in turn, any range has its share.
-        turn = kernel.index(number - outer * count)
-        first = 0 if blocks == 1 else (turn & 1).equals(0).select(turn >> 1, count - 1 - (turn >> 1)) * width
+        sequence, bundle, turn = unravel(kernel, number, (batch, bundles, blocks))
+        head, first = bundle * shared, _from_both_ends(kernel.index(turn), kernel.size(blocks)) * width
         end = smaller(first + width, kernel.size(queries))
         for as_block in _forms(kernel, kernel.size(queries), end - first, width):
             if as_block:
@@ -51,6 +48,11 @@ def emit_attention(kernel: Kernel, primitive: Attend, *, by_rows: bool) -> Exten
     products = product((batch, heads, queries, primitive.key.shape[2] + 4, depth + primitive.value.shape[3] + 16))
     rows = heads if by_rows else batch * bundles * blocks
     return Extent(rows, ceiling_divide(products, 2 * kernel.recipes.lanes), "attention")
+
+
+def _from_both_ends(turn: Value, count: Index) -> Index:
+    """Late blocks of causal attention cost the most. In this order, every range of rows has its share of them."""
+    return 0 if count == 1 else (turn & 1).equals(0).select(turn >> 1, count - 1 - (turn >> 1))
 
 
 def _forms(kernel: Kernel, queries: Index, left: Index, width: int) -> Iterator[bool]:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ulna.backends.cpu.ir import Index, Pointer, Value, Variable
-from ulna.backends.cpu.kernels.attention.workspace import FLOAT32, LINE, Workspace, folded, prefetch, zipped
+from ulna.backends.cpu.kernels.attention.workspace import FLOAT32, LINE, Workspace, folded, prefetch
 from ulna.backends.cpu.kernels.render import Position, Renderer
 
 KEYS = 64
@@ -87,8 +87,8 @@ class _Query:
                         for own, query in zip(sums, queries, strict=True):
                             own[column].value = key.intrinsic("fmuladd", query, own[column].value)
                 for member, (a, b, c, d) in zip(members, sums, strict=True):
-                    upper, lower = (operator.add(*zipped(x.value, y.value, 1)) for x, y in ((a, b), (c, d)))
-                    scores = folded(operator.add(*zipped(upper, lower, 2)), operator.add, _TILE_KEYS)
+                    upper, lower = (operator.add(*_zipped(x.value, y.value, 1)) for x, y in ((a, b), (c, d)))
+                    scores = folded(operator.add(*_zipped(upper, lower, 2)), operator.add, _TILE_KEYS)
                     (space.scores + member * _SCORES_PITCH + first).store(scores)
 
     def adjust(self, member: Index, first: Index, count: Value) -> None:
@@ -149,3 +149,14 @@ class _Query:
         kernel, lanes = self.space.kernel, self.space.kernel.recipes.lanes
         order = [min(lane, count) for lane in range(lanes)]
         return start.load(count).shuffle(order, kernel.constant(0, FLOAT32, count))
+
+
+def _zipped(left: Value, right: Value, run: int) -> tuple[Value, Value]:
+    """Within each four lanes, runs of one or two from each side in turn: of the low halves, and of the high halves.
+
+    Each is one instruction on every target, which no shuffle that crosses 128 bits is.
+    """
+    other = left.lanes
+    pattern = (0, other, 1, other + 1) if run == 1 else (0, 1, other, other + 1)
+    low, high = ([four + half + lane for four in range(0, other, 4) for lane in pattern] for half in (0, 2))
+    return left.shuffle(low, right), left.shuffle(high, right)

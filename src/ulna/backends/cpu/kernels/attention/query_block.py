@@ -9,15 +9,17 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ulna.backends.cpu.ir import INT32, Index, Pointer, Value, Variable, concatenate
-from ulna.backends.cpu.kernels.attention.workspace import FLOAT32, Workspace, folded, zipped
+from ulna.backends.cpu.ir import BOOL, INT32, Index, Pointer, Value, Variable, concatenate
+from ulna.backends.cpu.kernels.attention.workspace import FLOAT32, Workspace, folded
 from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.backends.cpu.kernels.render import Position, Renderer
+from ulna.backends.cpu.kernels.strided import load_transposed
 from ulna.backends.cpu.recipes.portable import Recipes
 from ulna.lowering.expression import Expression, walk
+from ulna.lowering.views import View
 
 KEYS = 48
 """In a block: whole tiles on every target, and few enough that rows of a cache with wide strides stay in L1."""
@@ -35,9 +37,10 @@ def _tile_height(recipes: Recipes) -> int:
 
 def emit(space: Workspace, sequence: Index, head: Index, first: Index, end: Index) -> None:
     """The queries from `first` to `end`. If they are fewer than a block, it takes in earlier ones and drops them."""
-    kernel, lanes = space.kernel, width(space.kernel.recipes)
+    kernel, primitive, lanes = space.kernel, space.primitive, width(space.kernel.recipes)
     block = _Block(space, sequence, head, end - lanes, lanes)
-    block.pack_queries()
+    query, stride = block.position().address(primitive.query), kernel.size(primitive.query.strides[2])
+    _transpose(kernel, query, stride, (lanes, space.depth), space.queries, primitive.scale)
     with kernel.loop(0, space.pitch) as row:
         (space.sums + row * lanes).store(kernel.constant(0, FLOAT32, lanes))
     highest, total = map(Variable, space.start(block.position()))
@@ -60,11 +63,11 @@ def emit(space: Workspace, sequence: Index, head: Index, first: Index, end: Inde
         block.accumulate(block_values, count, block.weigh(count, highest, total))
 
     # The queries are done with, so their room takes the sums with one row for each query.
-    _transpose(kernel, lambda row, at, n: (space.sums + (row * lanes + at)).load(n), space.pitch, lanes, space.queries)
+    _transpose(kernel, space.sums, lanes, (space.pitch, lanes), space.queries)
     space.scores.store(total.value)
-    with kernel.loop(first, end) as query:
-        lane = query - block.first
-        space.store(sequence, head, query, space.queries + lane * space.pitch, (space.scores + lane).load())
+    with kernel.loop(first, end) as row:
+        lane = row - block.first
+        space.store(sequence, head, row, space.queries + lane * space.pitch, (space.scores + lane).load())
 
 
 @dataclass
@@ -78,19 +81,6 @@ class _Block:
     def position(self, key: Index = 0) -> Position:
         coordinates = {0: self.sequence, 1: self.head, 2: self.first} | ({3: key} if key else {})
         return Position(self.space.kernel, coordinates, 2, self.lanes)
-
-    def row(self, query: Index, column: Index, count: int) -> Position:
-        """Along the last axis, for one of the block's queries."""
-        return Position(self.space.kernel, {0: self.sequence, 1: self.head, 2: self.first + query, 3: column}, 3, count)
-
-    def pack_queries(self) -> None:
-        space, primitive = self.space, self.space.primitive
-
-        def scaled(query: Index, column: Index, count: int) -> Value:
-            numbers: Value = self.row(query, column, count).address(primitive.query).load(count) * primitive.scale
-            return numbers
-
-        _transpose(space.kernel, scaled, self.lanes, space.depth, space.queries)
 
     def score(self, keys: Pointer, values: Pointer, count: Value) -> None:
         space, kernel = self.space, self.space.kernel
@@ -109,21 +99,15 @@ class _Block:
         score = self.space.primitive.score
         if score.function == "result":
             return
-        masks = {
-            node: self._transposed(node, first, count)
-            for node in walk(score)
-            if node.function == "load" and node.detail.view.strides[2] != 0 and node.dtype.name in ("float32", "bool")
-        }
+        masks = {node: self._transposed(node.detail.view, first, count) for node in walk(score) if _has_rows(node)}
         for key, slot in self._scores(count):
             loaded = {node: (mask + key * self.lanes).load(self.lanes).cast(node.dtype) for node, mask in masks.items()}
             slot.store(Renderer(self.position(first + key), slot.load(self.lanes), loaded)(score).splat(self.lanes))
 
-    def _transposed(self, mask: Expression, first: Index, count: Value) -> Pointer:
-        def entries(query: Index, key: Index, length: int) -> Value:
-            return Renderer(self.row(query, first + key, length))(mask).splat(length).cast(FLOAT32)
-
+    def _transposed(self, mask: View, first: Index, count: Value) -> Pointer:
+        kernel, start = self.space.kernel, self.position(first).address(mask)
         target = self.space.allocate(KEYS * self.lanes)
-        _transpose(self.space.kernel, entries, self.lanes, count, target)
+        _transpose(kernel, start, kernel.size(mask.strides[2]), (self.lanes, count), target)
         return target
 
     def hide(self, first: Index, count: Value, starts: Value, ends: Value) -> None:
@@ -169,6 +153,13 @@ class _Block:
             yield key, self.space.scores + key * self.lanes
 
 
+def _has_rows(node: Expression) -> bool:
+    """Whether it loads from a mask that is contiguous along the keys, and differs between queries."""
+    if node.function != "load" or node.dtype not in (FLOAT32, BOOL):
+        return False
+    return node.detail.view.strides[2] != 0 and node.detail.view.strides[3] == 1
+
+
 def _in_pairs(kernel: Kernel, count: Value) -> Iterator[Index]:
     """A loop that is unrolled once."""
     with kernel.loop(0, count & -2, 2, may_be_empty=True) as first:
@@ -178,18 +169,12 @@ def _in_pairs(kernel: Kernel, count: Value) -> Iterator[Index]:
 
 
 def _transpose(
-    kernel: Kernel, load: Callable[[Index, Index, int], Value], rows: int, columns: Index, target: Pointer
+    kernel: Kernel, source: Pointer, stride: Index, shape: tuple[int, Index], target: Pointer, factor: float = 1
 ) -> None:
-    """Store a matrix as [columns, rows]. `load(row, column, count)` reads it, and the rows fill whole vectors."""
-    lanes = kernel.recipes.lanes
+    """Copy a matrix whose rows are `stride` apart as floats of [columns, rows]. The rows must fill whole vectors."""
+    (rows, columns), lanes = shape, kernel.recipes.lanes
     with kernel.loop(0, rows, lanes) as first:
         for stretch in kernel.sweep(columns, 1 if isinstance(columns, int) and columns < 4 else 4):
-            parts = [load(first + row, stretch.start, stretch.width) for row in range(lanes)]
-            if stretch.width == 1:
-                turned = [kernel.gather(parts)]
-            else:
-                a, b, c, d = (concatenate(parts[row::4]) for row in range(4))
-                halves = zip(zipped(a, b, 1), zipped(c, d, 1), strict=True)
-                turned = [column for upper, lower in halves for column in zipped(upper, lower, 2)]
+            turned = load_transposed(source + first * stride + stretch.start, stride, lanes, stretch.width)
             for column, vector in enumerate(turned):
-                (target + ((stretch.start + column) * rows + first)).store(vector)
+                (target + ((stretch.start + column) * rows + first)).store(vector.cast(FLOAT32).splat(lanes) * factor)

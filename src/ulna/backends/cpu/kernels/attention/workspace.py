@@ -99,14 +99,3 @@ def folded(value: Value, combine: Callable[[Value, Value], Value], lanes: int = 
     while (half := value.lanes // 2) >= lanes:
         value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
     return value
-
-
-def zipped(left: Value, right: Value, run: int) -> tuple[Value, Value]:
-    """Within each four lanes, runs of one or two from each side in turn: of the low halves, and of the high halves.
-
-    Each is one instruction on every target, which no shuffle that crosses 128 bits is.
-    """
-    other = left.lanes
-    pattern = (0, other, 1, other + 1) if run == 1 else (0, 1, other, other + 1)
-    low, high = ([four + half + lane for four in range(0, other, 4) for lane in pattern] for half in (0, 2))
-    return left.shuffle(low, right), left.shuffle(high, right)
