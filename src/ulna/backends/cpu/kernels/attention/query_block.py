@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ulna.backends.cpu.ir import BOOL, INT32, Index, Pointer, Value, Variable, concatenate
-from ulna.backends.cpu.kernels.attention.workspace import FLOAT32, Workspace, folded
+from ulna.backends.cpu.kernels.attention.workspace import FLOAT32, Workspace, folded, prefetch
 from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.backends.cpu.kernels.render import Position, Renderer
 from ulna.backends.cpu.kernels.strided import load_transposed
@@ -54,13 +54,14 @@ def emit(space: Workspace, sequence: Index, head: Index, first: Index, end: Inde
     )
     with kernel.loop(earliest, latest, KEYS, may_be_empty=True) as key:
         count = (latest - key).minimum(KEYS)
-        block_values = values + key * space.value_stride
-        block.score(keys + key * space.key_stride, block_values, count)
+        block_keys, block_values = keys + key * space.key_stride, values + key * space.value_stride
+        block.score(block_keys, block_values, count)
         block.adjust(key, count)
         if starts.lanes > 1 or ends.lanes > 1:
             with kernel.when((all_from > key) | (all_until < count + key)):
                 block.hide(key, count, starts, ends)
-        block.accumulate(block_values, count, block.weigh(count, highest, total))
+        shrinkage = block.weigh(count, highest, total, block_keys + KEYS * space.key_stride)
+        block.accumulate(block_values, count, shrinkage)
 
     # The queries are done with, so their room takes the sums with one row for each query.
     _transpose(kernel, space.sums, lanes, (space.pitch, lanes), space.queries)
@@ -116,8 +117,11 @@ class _Block:
             number = self.space.kernel.index(first + key).cast(INT32)
             slot.store(((starts <= number) & (ends > number)).select(slot.load(self.lanes), -math.inf))
 
-    def weigh(self, count: Value, highest: Variable, total: Variable) -> Value:
-        """Turn the scores into weights. Returns the factor by which the earlier sums shrink."""
+    def weigh(self, count: Value, highest: Variable, total: Variable, next_keys: Pointer) -> Value:
+        """Turn the scores into weights. Returns the factor by which the earlier sums shrink.
+
+        This step loads little, so it is the one that fetches the next block's keys.
+        """
         space, kernel, before, lanes = self.space, self.space.kernel, highest.value, 2 * self.lanes
         # Two keys at a time, as one key's chain of operations is too long to keep the processor busy.
         (space.scores + count * self.lanes).store(kernel.constant(-math.inf, FLOAT32, self.lanes))
@@ -126,7 +130,9 @@ class _Block:
             found.value = space.larger(found.value, slot.load(lanes))
         highest.value = after = folded(found.value, space.larger, self.lanes)
         shrinkage, added = space.weight(before - after), Variable(kernel.constant(0, FLOAT32, self.lanes))
-        for _, slot in self._scores(count, 2):
+        for key, slot in self._scores(count, 2):
+            for row in range(2):
+                prefetch(next_keys + (key + row) * space.key_stride, space.depth)
             slot.store(weights := space.weight(slot.load(lanes) - concatenate([after, after])))
             added.value += folded(weights, operator.add, self.lanes)
         total.value = total.value.intrinsic("fmuladd", shrinkage, added.value)
