@@ -25,12 +25,14 @@ from ulna.passes.recognize_normalizations import recognize_normalizations
 from ulna.passes.resize_transposed import resize_transposed
 from ulna.passes.sink_reshapes import sink_reshapes
 from ulna.passes.sink_transposes import sink_transposes
+from ulna.passes.split_complex import split_complex
 from ulna.passes.trim_kernels import trim_kernels
 from ulna.passes.widen_floats import widen_floats
 
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
     # Take away what stands between the operators that later passes look for.
     drop_identities,
+    split_complex,
     pack_embeddings,
     block_layers,
     sink_transposes,

@@ -10,7 +10,13 @@ import numpy as np
 from ulna.backends.opencl.devices import Device
 from ulna.backends.opencl.kernels import library, procedures
 from ulna.backends.opencl.kernels.contraction import emit_convolution, emit_depthwise, emit_matrix_product
-from ulna.backends.opencl.kernels.elementwise import emit_map, emit_reduce, with_fewest_axes
+from ulna.backends.opencl.kernels.elementwise import (
+    emit_butterflies,
+    emit_map,
+    emit_ragged_reduce,
+    emit_reduce,
+    with_fewest_axes,
+)
 from ulna.backends.opencl.kernels.kernel import Kernel
 from ulna.backends.opencl.layout import Layout
 from ulna.backends.opencl.plan import DevicePlan, Launch, LaunchLoop
@@ -21,6 +27,7 @@ from ulna.graph.dimensions import bounds
 from ulna.lowering.attention import without_attention
 from ulna.lowering.blend_pixels import BlendPixels
 from ulna.lowering.block_product import as_reductions
+from ulna.lowering.butterflies import Butterflies
 from ulna.lowering.context import decline_unless
 from ulna.lowering.expression import Expression, walk
 from ulna.lowering.fusion import fuse
@@ -32,6 +39,7 @@ from ulna.lowering.primitives import (
     Depthwise,
     Map,
     Primitive,
+    RaggedReduce,
     Reduce,
     Repeat,
     Routine,
@@ -51,6 +59,8 @@ _EMITTERS: dict[type, Callable[..., None]] = {
     Convolution: emit_convolution,
     Depthwise: emit_depthwise,
     MatrixProduct: emit_matrix_product,
+    RaggedReduce: emit_ragged_reduce,
+    Butterflies: emit_butterflies,
     Scan: procedures.emit_scan,
     Scatter: procedures.emit_scatter,
     Sort: procedures.emit_sort,

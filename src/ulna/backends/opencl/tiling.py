@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from ulna.backends.opencl.devices import Device
 from ulna.graph import Shape
+from ulna.lowering.butterflies import Butterflies
 from ulna.lowering.expression import walk
 from ulna.lowering.matrix_product import MatrixProduct
-from ulna.lowering.primitives import Contraction, Depthwise, Map, Primitive, Reduce
+from ulna.lowering.primitives import Contraction, Depthwise, Map, Primitive, RaggedReduce, Reduce
 from ulna.lowering.procedures import Procedure
 
 LANES, ROWS, GROUPS = (1, 2, 4, 8, 16), (1, 2, 4, 8), (8, 16, 32, 64, 128, 256)
@@ -48,7 +49,7 @@ def describe(primitive: Primitive) -> str:
             return f"{words} from {view.dtype} {text(view.shape)}, window {text(window.size)}, {steps}"
         case MatrixProduct():
             return f"{words} over {primitive.left.shape[-1]}"
-        case Procedure():
+        case Procedure() | Butterflies() | RaggedReduce():
             return words
         case Reduce():
             words += f" over {text(primitive.extents)}"
@@ -76,6 +77,8 @@ def guess(primitive: Primitive, device: Device) -> Tiling:
     lanes, rows = (16 if is_cpu else 4), 4
     if isinstance(primitive, Map | Reduce):
         lanes, rows = (8 if is_cpu else 4), 1
+    if isinstance(primitive, Butterflies):  # One place already fills many registers.
+        lanes, rows = (4 if is_cpu else 1), 1
     if isinstance(primitive, Reduce):
         if any(view.strides[primitive.output.rank - 1] not in (0, 1) for view in primitive.reads() if size > 1):
             lanes = 1
@@ -104,7 +107,7 @@ def _lanes(primitive: Primitive) -> Sequence[int]:
 def _rows(primitive: Primitive, device: Device) -> Sequence[int]:
     shape = static(primitive.output.shape)
     match primitive:
-        case Map():
+        case Map() | RaggedReduce() | Butterflies():
             return [1]
         case Reduce():
             count = math.prod(static(primitive.extents))

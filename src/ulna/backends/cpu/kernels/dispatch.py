@@ -8,6 +8,7 @@ from ulna.backends.cpu.kernels import winograd
 from ulna.backends.cpu.kernels.attention import emit_attention
 from ulna.backends.cpu.kernels.blend_pixels import emit_blend_pixels
 from ulna.backends.cpu.kernels.block_product import emit_block_product, emit_round_runs
+from ulna.backends.cpu.kernels.butterflies import emit_butterflies
 from ulna.backends.cpu.kernels.convolution import ConvolutionKernel
 from ulna.backends.cpu.kernels.depthwise import DepthwiseKernel
 from ulna.backends.cpu.kernels.elementwise import emit_map, emit_ragged_reduce, emit_reduce
@@ -19,6 +20,7 @@ from ulna.backends.cpu.recipes.portable import Recipes
 from ulna.lowering.attention import Attend
 from ulna.lowering.blend_pixels import BlendPixels
 from ulna.lowering.block_product import BlockProduct, RoundRuns
+from ulna.lowering.butterflies import Butterflies
 from ulna.lowering.matrix_product import MatrixProduct
 from ulna.lowering.primitives import Convolution, Depthwise, Map, Primitive, RaggedReduce, Reduce
 from ulna.lowering.procedures import Find, Scan, Scatter, Sort, Suppress
@@ -51,6 +53,8 @@ def _emit(kernel: Kernel, primitive: Primitive, recipes: Recipes, by_rows: bool)
             return emit_reduce(kernel, primitive, by_rows=by_rows)
         case RaggedReduce():
             return emit_ragged_reduce(kernel, primitive, by_rows=by_rows)
+        case Butterflies():
+            return emit_butterflies(kernel, primitive)
         case Scan():
             return emit_scan(kernel, primitive)
         case Scatter():

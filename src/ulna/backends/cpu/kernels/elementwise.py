@@ -45,10 +45,10 @@ def emit_map(kernel: Kernel, primitive: Map, *, by_rows: bool) -> Extent:
     if not output.rank:  # Such as the product of two scales, which each dynamically quantized layer has.
         expression = rebuild(expression, _as_argument)
     axes = _axes(output.shape, 0, [output], [expression], by_rows)
-    nest = _Nest(kernel, axes, _lanes(kernel, axes[-1].extent, [expression]))
+    nest = Nest(kernel, axes, _lanes(kernel, axes[-1].extent, [expression]))
     operations = product(output.shape) * _cost(expression)
     if _interleaves(primitive, axes[by_rows:]):
-        nest = _Nest(kernel, axes[:-1], _fitted(kernel.recipes.lanes, axes[-2].extent))
+        nest = Nest(kernel, axes[:-1], fitted(kernel.recipes.lanes, axes[-2].extent))
         _emit_interleaving(nest, primitive, axes[-1])
         return nest.extent(operations, "interleaving map")
     if across := _contiguous_in_source(expression, axes):
@@ -80,7 +80,7 @@ def _interleaves(primitive: Map, axes: Sequence[Axis]) -> bool:
     return are_plain and (primitive.output.strides[pixels], primitive.output.strides[channels]) == (count, 1)
 
 
-def _emit_interleaving(nest: _Nest, primitive: Map, channels: Axis) -> None:
+def _emit_interleaving(nest: Nest, primitive: Map, channels: Axis) -> None:
     for outer in nest.outer_loops():
         for position in nest.inner_loop(outer):
             places = ({**position.coordinates, channels.number: channel} for channel in range(channels.extent))
@@ -111,8 +111,8 @@ def _emit_transposing(kernel: Kernel, primitive: Map, axes: Sequence[Axis], acro
     inner, rows = axes[-1], (kernel.first_row, kernel.end_row)
     loads = _transposed_loads(primitive.expression, inner, across)
     is_narrow = all(node.dtype.itemsize < 4 for node in loads)
-    lanes = _fitted(8 if is_narrow else kernel.recipes.lanes, inner.extent)
-    height = _fitted(min(8 if is_narrow else 4, lanes), across.extent)
+    lanes = fitted(8 if is_narrow else kernel.recipes.lanes, inner.extent)
+    height = fitted(min(8 if is_narrow else 4, lanes), across.extent)
 
     def strips() -> Iterator[tuple[Index, int]]:
         if across is axes[0] and by_rows:  # A band's buffer holds no other rows.
@@ -145,7 +145,7 @@ def emit_reduce(kernel: Kernel, primitive: Reduce, *, by_rows: bool) -> Extent:
     kept = _axes(output.shape, 0, [output], expressions, by_rows)
     reduced = _axes(primitive.extents, output.rank, [], [operand], False)
     across = _vectorizes_across(operand, kept[-1], reduced[-1])
-    nest = _Nest(kernel, kept, 1 if across else _lanes(kernel, kept[-1].extent, expressions))
+    nest = Nest(kernel, kept, 1 if across else _lanes(kernel, kept[-1].extent, expressions))
     for outer in nest.outer_loops():
         for position in nest.inner_loop(outer):
             total = (_total_across if across else _total_beside)(position, primitive, reduced)
@@ -159,7 +159,7 @@ def emit_ragged_reduce(kernel: Kernel, primitive: RaggedReduce, *, by_rows: bool
     output, operand, combiner = primitive.output, primitive.operand, primitive.combiner
     kept = _axes(output.shape, 0, [output], [operand, primitive.length, primitive.expression], by_rows)
     is_even = primitive.length in _independent_of(kept[-1].number, primitive.length)
-    nest = _Nest(kernel, kept, _fitted(4 * kernel.recipes.lanes, kept[-1].extent) if is_even else 1)
+    nest = Nest(kernel, kept, fitted(4 * kernel.recipes.lanes, kept[-1].extent) if is_even else 1)
     for outer in nest.outer_loops():
         for position in nest.inner_loop(outer):
             total = Variable(_identity(kernel, combiner, operand.dtype, position.lanes))
@@ -171,7 +171,7 @@ def emit_ragged_reduce(kernel: Kernel, primitive: RaggedReduce, *, by_rows: bool
     return nest.extent(product(output.shape) * _cost(operand), f"ragged reduce by {combiner}")
 
 
-class _Nest:
+class Nest:
     """The loops over a primitive's output. The kernel's range of rows applies to the outermost."""
 
     def __init__(self, kernel: Kernel, axes: list[Axis], lanes: int) -> None:
@@ -216,10 +216,10 @@ def _lanes(kernel: Kernel, extent: Dimension, expressions: Sequence[Expression])
     nodes = list(walk(*expressions))
     widths = [node.dtype.itemsize for node in nodes if node.dtype != BOOL] or [1]
     vectors = 4 if max(widths) == 1 else 1 if min(widths) >= 4 and len(nodes) > 16 else 2
-    return _fitted(kernel.recipes.lanes * vectors, extent)
+    return fitted(kernel.recipes.lanes * vectors, extent)
 
 
-def _fitted(lanes: int, extent: Dimension) -> int:
+def fitted(lanes: int, extent: Dimension) -> int:
     if not isinstance(extent, int) or extent >= lanes:
         return lanes
     return 1 << (extent.bit_length() - 1) if extent >= 4 else max(extent, 1)

@@ -1,4 +1,4 @@
-"""The kernels of `Map` and `Reduce`."""
+"""The kernels of `Map`, the reductions and `Butterflies`."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from ulna.backends.opencl.kernels.kernel import MEMBER, MEMBERS, Kernel, Span, V
 from ulna.backends.opencl.kernels.render import Renderer, literal_text
 from ulna.backends.opencl.tiling import Tiling, static
 from ulna.graph.types import DType, code_range, is_float
-from ulna.lowering.axes import Axis, merged_axes
+from ulna.lowering.axes import Axis, loaded_views, merged_axes
+from ulna.lowering.butterflies import Butterflies
 from ulna.lowering.expression import Expression, call, result, select, walk
-from ulna.lowering.primitives import Combiner, Map, Reduce, with_views
+from ulna.lowering.primitives import Combiner, Map, RaggedReduce, Reduce, with_views
 from ulna.lowering.views import View
 
 LONGEST_PLAIN_SUM = 1024
@@ -81,6 +82,29 @@ def emit_reduce(kernel: Kernel, primitive: Reduce, tiling: Tiling) -> None:
                 combine(total, kernel.let(dtype, span.lanes, f"totals[{other}]"))
         finished = Renderer(kernel, coordinates, span, total)(primitive.expression)
         kernel.store(primitive.output, coordinates, span, finished)
+
+
+def emit_ragged_reduce(kernel: Kernel, primitive: RaggedReduce, tiling: Tiling) -> None:
+    """Lanes share one loop, so there are several only where the length is the same along the last axis."""
+    dtype, last = primitive.operand.dtype, primitive.output.rank - 1
+    is_even = all(view.strides[last:] in ((), (0,)) for view in loaded_views(primitive.length)) and not any(
+        node.function == "coordinate" and node.detail == last for node in walk(primitive.length)
+    )
+    coordinates, span = _place(kernel, primitive.output, tiling.lanes if is_even else 1)
+    total = kernel.let(dtype, span.lanes, literal_text(_identity(primitive.combiner, dtype), dtype))
+    with kernel.loop("k", Renderer(kernel, coordinates, span)(primitive.length).text) as step:
+        other, term = result(dtype), Renderer(kernel, [*coordinates, step], span)(primitive.operand)
+        render = Renderer(kernel, coordinates, span, total, values={other: term})
+        kernel.line(f"{total.text} = {render(_combined(primitive.combiner, other)).text};")
+    kernel.store(primitive.output, coordinates, span, Renderer(kernel, coordinates, span, total)(primitive.expression))
+
+
+def emit_butterflies(kernel: Kernel, primitive: Butterflies, tiling: Tiling) -> None:
+    results = [part for parts in primitive.results() for part in parts]
+    coordinates, span = _place(kernel, results[0][0], tiling.lanes)
+    render = Renderer(kernel, coordinates, span)
+    for view, expression in results:
+        kernel.store(view, coordinates, span, render(expression))
 
 
 def _place(kernel: Kernel, output: View, lanes: int) -> tuple[list[str], Span]:
