@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ulna
-from support.onnx_files import assert_matches, build, imported, noise
+from support.onnx_files import assert_matches, build, imported, noise, oracle
 
 ANGLES = noise(40, 8)
 TABLES = {"cos": np.cos(ANGLES), "sin": np.sin(ANGLES)}
@@ -51,6 +51,7 @@ def test_group_query_attention_on_cpu():
 def test_group_query_attention_takes_positions():
     model = grouped(", do_rotary = 1", ", cos, sin, places", ", int64[b,s] places", **TABLES)
     assert_matches(model, step(4, 1, batch=2, places=[[9], [2]]), step(4, 2, places=[[9, 3]]))
+    assert_matches(model, step(0, 2, batch=2, places=[[9, 3], [1, 2]]))
 
 
 def test_a_padded_prompt():
@@ -236,3 +237,24 @@ CASES = {
 def test_matches_onnx_runtime(name):
     model, feed = CASES[name]
     assert_matches(model, SIZES | feed)
+
+
+@BACKENDS
+def test_unidirectional_attention_to_more_keys_than_queries(backends):
+    model = fused(JOINED, "MultiHeadAttention<num_heads = 2, unidirectional = 1>(q, k, v)")
+    loaded = assert_matches(model, SIZES, SIZES | {"s": 1}, backends=backends)
+    with pytest.raises(ulna.InputError, match="a key for each query"):
+        loaded.run({"q": noise(1, 2, 8), "k": noise(1, 3, 8), "v": noise(1, 3, 12)})
+
+
+def test_group_query_attention_normalizes_heads():
+    """ONNX Runtime has no such kernel for a processor, so the oracle is the same layer on normalized inputs."""
+    weights, sizes = noise(16), step(2, 3)
+    model = grouped(", qk_norm_epsilon = 0.1", ', "", "", "", "", "", "", "", g, g', g=weights)
+    inputs = {"q": noise(1, 3, 96), "k": noise(1, 3, 32), "v": noise(1, 3, 32, seed=1), "pk": noise(1, 2, 2, 16)}
+    inputs |= {"pv": inputs["pk"], "last": np.int32(sizes["last"]), "total": np.array(sizes["total"], np.int32)}
+    got = ulna.load(model.SerializeToString(), backends=["reference"]).run(inputs)
+    for name in "qk":
+        heads = inputs[name].reshape(1, 3, -1, 16)
+        inputs[name] = (heads / np.sqrt((heads**2).mean(-1, keepdims=True) + 0.1) * weights).reshape(1, 3, -1)
+    np.testing.assert_allclose(got["y"], oracle(GROUPED["plain"])(inputs)["y"], atol=1e-5)

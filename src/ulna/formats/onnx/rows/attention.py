@@ -18,7 +18,6 @@ from ulna.formats.onnx.rows.linear import real_product
 from ulna.formats.onnx.rows.quantization import Scaling
 from ulna.formats.onnx.rows.rotary import angles_at, angles_from, rotated
 from ulna.graph import Dimension, Value, require
-from ulna.graph.dimensions import assume_equal
 from ulna.graph.rewrite import apply
 from ulna.ops.attention import Attention, join_heads, split_heads
 from ulna.ops.checks import Checked
@@ -106,7 +105,7 @@ def group_query_attention(call: Call) -> Sequence[Value]:
     query, key = _normalized_heads(call, query, "q", 14), _normalized_heads(call, key, "k", 15)
     interleaved = call.flag("rotary_interleaved")
     if call.flag("do_rotary"):
-        places, tables = call.optional(9), (call[7], call[8])
+        places, tables = call.optional(9) and _given_positions(call[9], past), (call[7], call[8])
         angles = [angles_at(table, places) if places else angles_from(table, past, count) for table in tables]
         query, key = (rotated(x, *angles, interleaved=interleaved) for x in (query, key))
     key, value, _ = _appended(key, value, past_key, call.optional(4))
@@ -131,6 +130,14 @@ def _grouped_heads(call: Call) -> Sequence[Value]:
     if call.optional(1) or call.optional(2):
         return split_heads(call[0], heads), split_heads(call[1], key_heads), split_heads(call[2], key_heads)
     return split(split_heads(call[0], heads + 2 * key_heads), [heads, key_heads, key_heads], 1)
+
+
+def _given_positions(places: Value, past: Dimension) -> Value:
+    """With no past, ONNX Runtime reads only the very first, and counts on from it in every sequence."""
+    require(places.rank == 2, f"position_ids must be [batch, positions], not {places.type}")
+    first = slice_axes(places, {0: (0, 1, 1), 1: (0, 1, 1)})
+    counted = terms.add(first, terms.positions(places.shape[1], places.dtype))
+    return terms.select(terms.equal(terms.like(places, past), 0), counted, places)
 
 
 def _normalized_heads(call: Call, x: Value, letter: str, position: int) -> Value:
@@ -204,7 +211,7 @@ def _bert_attention(
     """The result with its heads joined, and all the keys and values. Padding lowers a score by a finite amount."""
     query, key, value = parts
     causal, filter_value = call.flag("unidirectional"), call.attribute("mask_filter_value", -10000)
-    require(not causal or assume_equal(key.shape[2], query.shape[2]), "unidirectional needs a key for each query")
+    offsets = _keys_before(query, key) if causal and key.shape[2] != query.shape[2] else None
     key, value, past = _appended(key, value, *cache)
     if padding:
         lowest = float(np.finfo(np.float16).min) if query.dtype == np.float16 else -math.inf
@@ -212,7 +219,16 @@ def _bert_attention(
         penalty = terms.select(kept, terms.like(query, 0), max(filter_value, lowest))
         bias = terms.add(bias, penalty) if bias else penalty
     layer = Attention(_scale(call, query), ahead=0 if causal else None, offset=past)
-    return join_heads(apply(layer, query, key, value, None, bias)), key, value
+    return join_heads(apply(layer, query, key, value, None, bias, None, offsets)), key, value
+
+
+def _keys_before(query: Value, key: Value) -> Value:
+    """How many new keys come before the first query. ONNX Runtime defines that only for a single query."""
+    zeros = terms.filled(query.shape[:1], 0, np.int32)
+    queries, keys = (terms.add(zeros, x.shape[2]) for x in (query, key))
+    is_defined = terms.select(terms.equal(queries, 1), True, terms.equal(queries, keys))
+    aligned = Checked("unidirectional attention needs a key for each query, unless there is only one query")
+    return apply(aligned, terms.subtract(keys, queries), is_defined)
 
 
 def _unpadded(padding: Value, batch: Dimension, keys: Dimension) -> Value:

@@ -26,13 +26,14 @@ KEYS = 48
 
 
 def width(recipes: Recipes) -> int:
-    """The queries in a block."""
-    return recipes.lanes * (4 if recipes.registers // recipes.lanes == 8 else 2)
+    """The queries in a block: two vectors, or four where vectors are short and registers are many."""
+    return recipes.lanes * (4 if recipes.lanes == 4 and recipes.registers >= 32 else 2)
 
 
 def _tile_height(recipes: Recipes) -> int:
     """Rows of sums that fit into the registers beside one row of queries or weights."""
-    return 8 if recipes.registers * recipes.lanes >= 12 * width(recipes) else 6
+    vectors = width(recipes) // recipes.lanes
+    return min(8, recipes.registers // vectors - 2)
 
 
 def emit(space: Workspace, sequence: Index, head: Index, first: Index, end: Index) -> None:
