@@ -1,6 +1,5 @@
 """The `opencl` backend as a user meets it: devices, placement, the cache, the tuner, threads and errors."""
 
-import ctypes
 import json
 import logging
 import subprocess
@@ -8,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ from support.command_line import ulna_command
 from support.opencl_devices import baseline, device  # noqa: F401
 from support.tflite_files import Layer, Tensor, constant, write
 from ulna.backends import Options
-from ulna.backends.opencl import OpenclBackend, devices, pocl, tuner
+from ulna.backends.opencl import OpenclBackend, devices, tuner
 from ulna.backends.opencl.tiling import Tiling
 from ulna.compiler.sources import import_graph
 from ulna.graph import Element, Graph, Node, placeholder
@@ -188,25 +188,26 @@ def test_another_file_is_not_overwritten_by_the_tuner(device, tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    ("driver", "found", "lanes", "expected"),
+    ("driver", "processor", "lanes", "works"),
     [
-        ("3.0-rc2", b"generic", 16, b"skx"),
-        ("3.1", b"generic", 8, b"haswell"),
-        ("3.0-rc2", b"znver3", 16, b"skx"),
-        ("3.0-rc2", b"znver3", 8, b"znver3"),
-        ("7.1", b"generic", 16, b"generic"),
+        ("3.0-rc2", "generic", 16, False),
+        ("3.1", "generic", 8, False),
+        ("3.0-rc2", "znver3", 16, False),
+        ("3.0-rc2", "znver3", 8, True),
+        ("7.1", "generic", 16, True),
     ],
 )
-def test_only_a_processor_that_pocl_misnames_is_renamed(driver, found, lanes, expected):
-    texts = vendor, _, name = [ctypes.create_string_buffer(text) for text in (found, b"x86_64-pc-linux-gnu", found)]
-    record = (ctypes.c_size_t * 128)(2**64 - 1, 8, *map(ctypes.addressof, texts))
-    platform = SimpleNamespace(name="Portable Computing Language")
-    pocl.correct_processor(
-        SimpleNamespace(
-            platform=platform, driver_version=driver, native_vector_width_float=lanes, int_ptr=ctypes.addressof(record)
-        )
-    )
-    assert (vendor.value, name.value) == (found, expected)
+def test_a_pocl_that_misnames_the_processor_is_declined(driver, processor, lanes, works, monkeypatch):
+    handle = Mock(driver_version=driver, native_vector_width_float=lanes)
+    handle.version = f"OpenCL 3.0 PoCL HSTR: pthread-x86_64-unknown-linux-gnu-{processor}"
+    handle.platform.name, handle.platform.get_devices = "Portable Computing Language", lambda: [handle]
+    monkeypatch.setattr(pytest.importorskip("pyopencl"), "get_platforms", lambda: [handle.platform])
+    monkeypatch.setattr(devices, "_described", lambda handle: handle)
+    monkeypatch.setattr(devices.shutil, "which", lambda name: name)
+    if works:
+        assert devices.listed() == [handle]
+    else:
+        ulna_command("devices").assert_refused("conda-forge pocl-cpu")
 
 
 def test_rusticl_without_its_variable_is_named(monkeypatch):

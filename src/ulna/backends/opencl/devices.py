@@ -7,11 +7,13 @@ import shutil
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from ulna.backends.opencl import pocl
 from ulna.errors import Error, UnsupportedError
 
 if TYPE_CHECKING:
     import pyopencl
+
+
+_POCL = "Portable Computing Language"
 
 
 class NoDeviceError(UnsupportedError):
@@ -50,9 +52,10 @@ def listed() -> list[Device]:
         platforms = cl.get_platforms()
     except cl.Error:  # How the loader says that no driver is registered.
         platforms = []
-    # PoCL links each kernel with the system's linker, and aborts the process if there is none.
-    platforms = [platform for platform in platforms if platform.name != pocl.PLATFORM or shutil.which("ld")]
-    found = [_described(handle) for platform in platforms for handle in platform.get_devices() if handle.available]
+    faults = {handle: _fault(handle) for platform in platforms for handle in platform.get_devices() if handle.available}
+    found = [_described(handle) for handle, fault in faults.items() if not fault]
+    if faults and not found:
+        raise NoDeviceError(f"there is no OpenCL device that works: {next(iter(faults.values()))}")
     if not found and any(p.name == "rusticl" for p in platforms) and not os.environ.get("RUSTICL_ENABLE"):
         raise NoDeviceError(
             "there is no OpenCL device, because Mesa's Rusticl offers none until RUSTICL_ENABLE names your GPU's "
@@ -80,10 +83,25 @@ def choose(wanted: int | str | None) -> Device:
     raise Error(f"there is no OpenCL device {wanted!r}; the devices are {choices}")
 
 
+def _fault(handle: pyopencl.Device) -> str | None:
+    """Why a driver would crash the process or refuse every kernel, with the remedy."""
+    if handle.platform.name != _POCL:
+        return None
+    # The version ends in the processor that it compiles for. To its LLVM a Zen 5 is "generic", and a Zen 4 is a Zen 3,
+    # whose calling convention does not suit the library for AVX-512 that PoCL links in. No setting changes either.
+    processor, has_avx512 = handle.version.rpartition("-")[2], handle.native_vector_width_float == 16
+    is_misnamed = "x86_64" in handle.version and (processor == "generic" or (processor == "znver3" and has_avx512))
+    if handle.driver_version.startswith("3.") and is_misnamed:
+        return (
+            "PoCL 3 cannot compile for a processor as new as this one. Install a newer one, as with "
+            "`micromamba create -p DIR -c conda-forge pocl-cpu`, and set OCL_ICD_VENDORS to DIR/etc/OpenCL/vendors"
+        )
+    return None if shutil.which("ld") else "PoCL links each kernel with the system's linker, so install binutils"
+
+
 def _described(handle: pyopencl.Device) -> Device:
     import pyopencl as cl
 
-    pocl.correct_processor(handle)
     kinds = {"GPU": cl.device_type.GPU, "CPU": cl.device_type.CPU}
     extensions = handle.extensions.split()
     device = Device(
