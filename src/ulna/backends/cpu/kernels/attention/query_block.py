@@ -7,6 +7,7 @@ the scores [keys, queries], and the sums [value depth, queries].
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from ulna.backends.cpu.kernels.attention.workspace import FLOAT32, Workspace, fo
 from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.backends.cpu.kernels.render import Position, Renderer
 from ulna.backends.cpu.kernels.strided import load_transposed
-from ulna.backends.cpu.recipes.portable import Recipes
+from ulna.backends.cpu.recipes.portable import Recipes, pieces
 from ulna.lowering.expression import Expression, walk
 from ulna.lowering.views import View
 
@@ -31,9 +32,8 @@ def width(recipes: Recipes) -> int:
 
 
 def _tile_height(recipes: Recipes) -> int:
-    """Rows of sums that fit into the registers beside one row of queries or weights."""
-    vectors = width(recipes) // recipes.lanes
-    return min(8, recipes.registers // vectors - 2)
+    """As many rows of sums as the registers hold, while each row of keys can still have one for its address."""
+    return min(8, recipes.dot(FLOAT32).most_pixels(recipes.registers, width(recipes) // recipes.lanes))
 
 
 def emit(space: Workspace, sequence: Index, head: Index, first: Index, end: Index) -> None:
@@ -89,12 +89,11 @@ class _Block:
         height = _tile_height(kernel.recipes)
         with kernel.loop(0, count, height) as first:
             rows = space.tile_of_keys(keys, values, first, height, count)
-            sums = [Variable(kernel.constant(0, FLOAT32, self.lanes)) for _ in rows]
+            sums = [self._in_registers(kernel.constant(0, FLOAT32, self.lanes)) for _ in rows]
             for start, length in kernel.stretches(space.depth, 4):
-                for step in (start + offset for offset in range(length)):
-                    self._multiply_add(sums, space.queries + step * self.lanes, [row + step for row in rows])
-            for row, total in enumerate(sums):
-                (space.scores + (first + row) * self.lanes).store(total.value)
+                self._multiply_add(sums, [row + start for row in rows], space.queries + start * self.lanes, length)
+            for row, vectors in enumerate(sums):
+                (space.scores + (first + row) * self.lanes).store(concatenate([each.value for each in vectors]))
 
     def adjust(self, first: Index, count: Value) -> None:
         """Apply the primitive's expression for a score. A mask with a row for each query is transposed first."""
@@ -143,17 +142,29 @@ class _Block:
         space, kernel = self.space, self.space.kernel
         for first, height in kernel.stretches(space.value_depth, _tile_height(kernel.recipes)):
             slots = [space.sums + (first + row) * self.lanes for row in range(height)]
-            sums = [Variable(slot.load(self.lanes) * shrinkage) for slot in slots]
+            sums = [self._in_registers(slot.load(self.lanes) * shrinkage) for slot in slots]
             for key in _in_pairs(kernel, count):
                 value = values + first + key * space.value_stride
-                self._multiply_add(sums, space.scores + key * self.lanes, [value + row for row in range(height)])
-            for slot, total in zip(slots, sums, strict=True):
-                slot.store(total.value)
+                self._multiply_add(sums, [value + row for row in range(height)], space.scores + key * self.lanes, 1)
+            for slot, vectors in zip(slots, sums, strict=True):
+                slot.store(concatenate([each.value for each in vectors]))
 
-    def _multiply_add(self, sums: Sequence[Variable], vector: Pointer, numbers: Sequence[Pointer]) -> None:
-        factors = vector.load(self.lanes)
-        for total, number in zip(sums, numbers, strict=True):
-            total.value = number.load().intrinsic("fmuladd", factors, total.value)
+    def _in_registers(self, row: Value) -> list[Variable]:
+        return list(map(Variable, pieces(row, self.space.kernel.recipes.lanes)))
+
+    def _multiply_add(
+        self, sums: Sequence[Sequence[Variable]], numbers: Sequence[Pointer], rows: Pointer, count: int
+    ) -> None:
+        """Each row of sums gains `count` of its own consecutive numbers, times as many consecutive `rows`."""
+        recipes = self.space.kernel.recipes
+        dot = recipes.dot(FLOAT32)
+
+        def factors(first: int, row: int, vector: int) -> Value:
+            return (rows + ((first + row) * self.lanes + vector * recipes.lanes)).load(recipes.lanes)
+
+        for first in range(0, count, dot.groups_per_load):
+            groups = min(dot.groups_per_load, count - first)
+            dot.multiply(sums, [start + first for start in numbers], groups, functools.partial(factors, first))
 
     def _scores(self, count: Value, step: int = 1) -> Iterator[tuple[Index, Pointer]]:
         with self.space.kernel.loop(0, count, step) as key:
