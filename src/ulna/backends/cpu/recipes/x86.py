@@ -10,7 +10,15 @@ import numpy as np
 
 from ulna.backends.cpu.ir import Function, Pointer, Value, Variable, concatenate
 from ulna.backends.cpu.recipes.outliers import has_few_outliers
-from ulna.backends.cpu.recipes.portable import Dot, FloatRequantizer, HardwareHalves, Recipes, Requantizer, Weights
+from ulna.backends.cpu.recipes.portable import (
+    Dot,
+    FloatRequantizer,
+    HardwareHalves,
+    Recipes,
+    Requantizer,
+    Weights,
+    pieces,
+)
 from ulna.graph.types import DType
 from ulna.lowering.primitives import Contraction, Convolution
 from ulna.lowering.quantized import Requantization
@@ -317,23 +325,28 @@ class Avx2Recipes(SseRecipes, HardwareHalves):
         function.emit(f"call void @llvm.x86.sse.ldmxcsr({saved})")
 
     def look_up_bytes(self, table: Pointer, indices: Value) -> Value | None:
-        """Sixteen rows of sixteen entries, two rows to each `vpshufb`, which gives zero for a set top bit."""
-        if indices.lanes % 16:
+        """Sixteen rows of sixteen entries, two rows to each `vpshufb`, which gives zero for a set top bit.
+
+        So that bit of a code chooses by itself, and the three below it choose by blending.
+        """
+        if indices.lanes < 8:
             return None
+
+        def chosen(codes: Value, bit: int, clear: Value, otherwise: Value) -> Value:
+            return ((codes << (7 - bit)).cast(np.int8) < 0).select(otherwise, clear)
+
+        def picked(start: int, selectors: Value) -> Value:
+            entries = (table + start).load(32, once=True)
+            return entries.function.call("llvm.x86.avx2.pshuf.b", table.dtype, 32, entries, selectors)
+
         parts = []
-        for start in range(0, indices.lanes, 16):
-            codes = indices.shuffle(range(start, start + 16))
-            codes = concatenate([codes, codes ^ 16])
-            found = None
-            for row in range(0, 256, 32):
-                # The saturating addition sets the top bit unless the code lies in this row.
-                selectors = (codes ^ row).intrinsic("uadd.sat", codes.function.constant(0x70, np.uint8))
-                entries = (table + row).load(32, once=True)
-                picked = codes.function.call("llvm.x86.avx2.pshuf.b", table.dtype, 32, entries, selectors)
-                found = picked if found is None else found | picked
-            assert found
-            parts.append(found.shuffle(range(16)) | found.shuffle(range(16, 32)))
-        return concatenate(parts)
+        for codes in pieces(indices, 16):
+            twice = concatenate([codes, codes])
+            flipped = twice ^ 128
+            found = [picked(start, twice) | picked(start + 128, flipped) for start in range(0, 128, 32)]
+            both = chosen(twice, 6, chosen(twice, 5, *found[:2]), chosen(twice, 5, *found[2:]))
+            parts.append(chosen(codes, 4, *pieces(both, 16)))
+        return concatenate(parts).resize(indices.lanes)
 
 
 class Avx512Recipes(Avx2Recipes):
