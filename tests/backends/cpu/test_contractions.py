@@ -48,13 +48,13 @@ def test_bytes_are_exact(target, dtype, tmp_path):
     assert {"cortex-a72": "sadalp", "cortex-a76": "sdot", "cortex-a7": "vpadal"}[target] in listing
 
 
-def extreme_layer(weights, groups=1, dtype="int8", zero_point=0, rounding=Rounding.TWICE):
+def extreme_layer(weights, groups=1, dtype="int8", zero_point=0, rounding=Rounding.TWICE, scale=None):
     """Its inputs are all the lowest code, all the highest, or a mixture, and no output saturates."""
     limits, depth = np.iinfo(dtype), weights.shape[-1] * groups
     x = placeholder(Element(np.dtype(dtype), Quantization(1.0, limits.min)).of_shape((1, 27, 9, depth)), "x")
     codes = np.random.default_rng(0).choice([limits.min, limits.max], x.shape).astype(dtype)
     codes[:, :9], codes[:, 9:18] = limits.min, limits.max
-    result = Element(np.dtype(np.int8), Quantization(600.0 * weights[0].size, 0))
+    result = Element(np.dtype(np.int8), Quantization(scale or 600.0 * weights[0].size, 0))
     layer = Convolution(Window.valid(weights.shape[1:3]), groups, result=result, rounding=rounding)
     return Graph([x], [apply(layer, x, constant(weights.astype(dtype), Quantization(1.0, zero_point)))]), {"x": codes}
 
@@ -117,3 +117,10 @@ def test_layers_of_different_sizes_share_a_kernel(dtype, depthwise):
         return sum("fmuladd" in (text := kernel.text("kernel")) or "pmadd" in text for kernel in kernels)
 
     assert count((24, 56, 32), (12, 112, 48), (30, 168, 64)) == 1
+
+
+def test_a_pointwise_layer_with_few_large_weights(tmp_path):
+    """Less their zero point, they are beyond a byte, one beyond it, or too much for a lane of int16 together."""
+    weights = 100 + np.random.default_rng(0).integers(-20, 21, (40, 1, 1, 84))
+    weights[3, 0, 0, 5], weights[17, 0, 0, 80:], weights[39, 0, 0, :2] = 255, (228, 100, 100, 100), 0
+    assert "pmaddubsw" in check(*extreme_layer(weights, 1, "uint8", 100, scale=700.0), "x86-64-v2", tmp_path)

@@ -5,7 +5,7 @@ import pytest
 
 import ulna
 from support.c_programs import Machine, Subject
-from ulna.backends.cpu.recipes.outliers import take_outliers
+from ulna.backends.cpu.recipes.outliers import clear_outliers
 from ulna.graph import Element, Graph, constant, placeholder
 from ulna.graph.dimensions import symbol
 from ulna.graph.rewrite import apply
@@ -84,8 +84,9 @@ def test_other_targets(target, tmp_path):
 def test_what_outliers_leave_cannot_overflow():
     weights = integer_weights("full range")
     kept = weights.copy()
-    outliers = take_outliers(kept)
-    np.testing.assert_array_equal(kept.astype(int) + outliers, weights)
+    clear_outliers(kept)
+    assert ((kept == weights) | (kept == 0)).all()
+    assert kept.any()
     chains = np.pad(kept.astype(int), ((0, 0), (0, -DEPTH % 8))).reshape(-1, 8)
     for lane in (chains[:, [0, 1, 4, 5]], chains[:, [2, 3, 6, 7]]):
         assert 255 * max(lane.clip(0).sum(1).max(), (-lane).clip(0).sum(1).max()) < 2**15

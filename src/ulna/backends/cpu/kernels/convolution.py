@@ -25,6 +25,8 @@ from ulna.lowering.primitives import Contraction
 from ulna.lowering.views import Role, View
 from ulna.records import Array
 
+PREFETCHED_DEPTH = 96
+"""A layer with fewer weights for each channel has too few for waiting on them to matter."""
 TURN_BYTES = 512
 """The most weights for one turn of the inner loop. Zen 5 streams a third slower for loads with a longer stride."""
 UNROLLED_GROUPS = 7
@@ -87,7 +89,7 @@ class ConvolutionKernel:
         walk = Walk(kernel, self.width, [self.corners, *self.stage.views], self._tile_sizes())
         self.panel_size = kernel.passed(self.groups * panels.vectors * panels.storage.size)
         self.prefetcher = None
-        if self.looped and self.pixels > 3:
+        if self.looped and self.run * self.runs >= PREFETCHED_DEPTH and self.pixels > 3:
             following = self.weights + kernel.end_panel * self.panel_size
             tiles = (walk.count + (self.pixels - 1)) // self.pixels
             self.prefetcher = Prefetcher(following, self.turn * panels.vectors * panels.storage.size, tiles)
@@ -118,6 +120,10 @@ class ConvolutionKernel:
         if primitive.zero_point:  # Sums wrap, so any order of terms gives the same 32 bits.
             bias = (bias - primitive.zero_point * weights.sum(axis=(1, 2, 3), dtype=np.int64)).astype(np.int32)
         self.bias = kernel.table(bias[channels].astype(dot.sum))
+        self.outliers = None
+        if isinstance(dot, ChainedQuadDot):
+            self.outliers = dense.Outliers(kernel, weights[:, 0, 0], channels, self.panels.vectors)
+            weights = self.outliers.rest[:, None, None]
         self.excess = byte_excess(weights) if dot.weight == np.int8 else np.zeros(len(weights), np.int16)
         if exceeds := self.excess.any():
             self.corrections = kernel.table(self.excess[channels].astype(np.int32))
@@ -125,10 +131,6 @@ class ConvolutionKernel:
             self.needs_correction = kernel.table(np.logical_or.reduceat(self.excess != 0, firsts).astype(np.uint8))
             ones = np.ones((1, 1, self.panels.lanes, self.runs, self.run), dot.weight)
             self.ones = kernel.table(arranged(dot, ones).ravel())
-        self.outliers = None
-        if isinstance(dot, ChainedQuadDot):
-            weights = weights.astype(np.int8, order="C")
-            self.outliers = dense.Outliers(kernel, weights[:, 0, 0], channels, self.panels.vectors)
 
         def weights_of(some: Array) -> Array:
             return weights[some] - self.excess[some, None, None, None] if exceeds else weights[some]

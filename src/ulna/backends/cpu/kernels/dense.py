@@ -1,4 +1,4 @@
-"""What a convolution's kernel does for dense layers, whose time may go to reading the weights."""
+"""What a convolution's kernel does for pointwise and dense layers, whose time may go to reading the weights."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from ulna.backends.cpu.ir import Index, Pointer, Value, Variable, concatenate
 from ulna.backends.cpu.kernels.kernel import Kernel
-from ulna.backends.cpu.recipes.outliers import take_outliers
+from ulna.backends.cpu.recipes.outliers import clear_outliers
 from ulna.backends.cpu.recipes.portable import Dot
 from ulna.lowering.primitives import Contraction
 from ulna.records import Array
@@ -65,14 +65,19 @@ class Outliers:
     """
 
     def __init__(self, kernel: Kernel, weights: Array, channels: Array, vectors: int) -> None:
-        """Takes them out of int8 [channels, depth]. `channels` has the one in each lane of each vector of sums."""
+        """Of [channels, depth]. `channels` has the one in each lane of each vector of sums."""
+        self.rest = weights.astype(np.int8, order="C")
+        """The weights without them."""
         self.kernel, self.width = kernel, vectors * channels.shape[1]
         lanes = np.pad(channels, ((0, -len(channels) % vectors), (0, 0)), "edge").reshape(-1, self.width)
         counts, depths, entries = [], [], []
         batch = max(_SEARCHED_AT_ONCE // (self.width * weights.shape[1]), 1)
         for first in range(0, len(lanes), batch):
             start = first * self.width
-            panels = take_outliers(weights[start : start + batch * self.width])[lanes[first : first + batch] - start]
+            some, rest = (array[start : start + batch * self.width] for array in (weights, self.rest))
+            rest[rest != some] = 0  # Less their zero point, a few may not fit a byte.
+            clear_outliers(rest)
+            panels = (some - rest)[lanes[first : first + batch] - start]
             panel, depth = np.nonzero(panels.any(axis=1))
             counts.append(np.bincount(panel, minlength=len(panels)))
             depths.append(depth)

@@ -34,8 +34,8 @@ def has_few_outliers(weights: Array) -> bool:
     return bool(sample.size and _overflows(_lanes(sample).reshape(-1, 4)).mean() <= _TOLERATED_SHARE)
 
 
-def take_outliers(weights: Array) -> Array:
-    """Moves them from int8 [channels, depth] into a new array, which is zero elsewhere."""
+def clear_outliers(weights: Array) -> None:
+    """Sets them to zero in int8 [channels, depth]."""
     whole = np.pad(weights, ((0, 0), (0, -weights.shape[1] % CHAIN)))
     lanes, magnitudes = _lanes(whole), _lanes(np.abs(whole).view(np.uint8))
     totals = sum(magnitudes[..., group, place].astype(np.uint16) for group in range(2) for place in range(2))
@@ -44,6 +44,4 @@ def take_outliers(weights: Array) -> Array:
     while len(overflowing := np.flatnonzero(_overflows(kept))):
         kept[overflowing, np.abs(kept[overflowing]).argmax(-1)] = 0
     lanes[suspects] = kept.reshape(-1, 2, 2)
-    outliers = weights - whole[:, : weights.shape[1]]
-    weights -= outliers
-    return outliers
+    weights[...] = whole[:, : weights.shape[1]]

@@ -84,6 +84,7 @@ class NarrowQuadDot(QuadDot):
 class ChainedQuadDot(NarrowQuadDot):
     """The same with one `vpmaddwd` for two groups. It takes only weights that `outliers` has left."""
 
+    LEAST_DEPTH = 16
     groups_per_load = 2
     spare_registers = 6
 
@@ -96,17 +97,18 @@ class ChainedQuadDot(NarrowQuadDot):
         *,
         slack: bool = False,
     ) -> None:
-        held = functools.cache(weights)
+        held, function, lanes = functools.cache(weights), inputs[0].function, sums[0][0].lanes
+        with function.at_entry():  # An operand in memory, since a tile needs every register.
+            ones = function.pointer(f"alloca <{2 * lanes} x i16>", np.dtype(np.int16))
+            ones.store(function.constant(1, np.int16, 2 * lanes))
         for row, pointer in zip(sums, inputs, strict=True):
-            spread = [(pointer.to(self.word) + group).load().splat(row[0].lanes) for group in range(groups)]
+            spread = [(pointer.to(self.word) + group).load().splat(lanes) for group in range(groups)]
             for vector, total in enumerate(row):
                 first, *rest = (
                     byte_pair_products(x.bitcast(self.input), held(n, vector)) for n, x in enumerate(spread)
                 )
-                pairs = sum(rest, first)
-                total.value = PairDot().accumulate(
-                    total.value, pairs, pairs.function.constant(1, np.int16, pairs.lanes)
-                )
+                total.value = PairDot().accumulate(total.value, sum(rest, first), ones.load(2 * lanes, once=True))
+                function.keep_order()
 
 
 def byte_pair_products(unsigned: Value, signed: Value) -> Value:
@@ -271,10 +273,10 @@ class SseRecipes(Recipes):
         is_best = isinstance(dot, QuadDot) or (is_3x3 and primitive.weights.shape[3] >= 16)
         if input.itemsize == 1 and isinstance(primitive, Convolution) and not is_best:
             weights = primitive.weights
-            lowest, highest = int(weights.min()), int(weights.max())
-            if primitive.is_large_and_dense and -128 <= lowest <= highest <= 127 and has_few_outliers(weights[:, 0, 0]):
+            is_pointwise = primitive.window.size == (1, 1) and weights.shape[3] >= ChainedQuadDot.LEAST_DEPTH
+            if is_pointwise and has_few_outliers(weights[:, 0, 0]):
                 return ChainedQuadDot()
-            largest = max(highest, -lowest)
+            largest = max(int(weights.max()), -int(weights.min()))
             return NarrowQuadDot() if largest <= NarrowQuadDot.LARGEST_WEIGHT else dot
         return dot
 
