@@ -116,7 +116,7 @@ def test_layers_of_different_sizes_share_a_kernel(dtype, depthwise):
         kernels = Compilation(graph, targets.named("x86-64-v3")).kernels.values()
         return sum("fmuladd" in (text := kernel.text("kernel")) or "pmadd" in text for kernel in kernels)
 
-    assert count((24, 56, 32), (12, 112, 48), (30, 168, 64)) == 1
+    assert count((24, 56, 48), (12, 112, 64), (30, 168, 80)) == 1
 
 
 def test_a_pointwise_layer_with_few_large_weights(tmp_path):

@@ -17,7 +17,7 @@ from ulna.backends.cpu.kernels import dense
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel
 from ulna.backends.cpu.kernels.output_stage import OutputStage
 from ulna.backends.cpu.kernels.panels import Panels, Sums, arranged, choose_tile
-from ulna.backends.cpu.kernels.pixels import Pixel, Walk
+from ulna.backends.cpu.kernels.pixels import Pixel, RowWalk, Walk
 from ulna.backends.cpu.recipes.portable import Dot, byte_excess
 from ulna.backends.cpu.recipes.x86 import ChainedQuadDot
 from ulna.graph.dimensions import ceiling_divide
@@ -29,6 +29,8 @@ PREFETCHED_DEPTH = 96
 """A layer with fewer weights for each channel has too few for waiting on them to matter."""
 TURN_BYTES = 512
 """The most weights for one turn of the inner loop. Zen 5 streams a third slower for loads with a longer stride."""
+LIGHT_PIXEL = 160
+"""In steps on a vector. For a pixel of no more than this, keeping its addresses on the stack would show."""
 UNROLLED_GROUPS = 7
 """A run of at most this many groups has no loop."""
 
@@ -86,7 +88,7 @@ class ConvolutionKernel:
     def emit(self) -> Extent:
         kernel, panels = self.kernel, self.panels
         weight_bytes = self._pack()
-        walk = Walk(kernel, self.width, [self.corners, *self.stage.views], self._tile_sizes())
+        walk = self._walk()
         self.panel_size = kernel.passed(self.groups * panels.vectors * panels.storage.size)
         self.prefetcher = None
         if self.looped and self.run * self.runs >= PREFETCHED_DEPTH and self.pixels > 3:
@@ -107,11 +109,17 @@ class ConvolutionKernel:
             weight_bytes=weight_bytes,
         )
 
-    def _tile_sizes(self) -> list[int]:
-        """A dense layer whose rows are open may get very few, so it has smaller tiles too."""
-        if self.width == 1 and not isinstance(self.height, int):
-            return [self.pixels, *(size for size in (4, self.dot.pixels) if size < self.pixels)]
-        return [self.pixels]
+    def _walk(self) -> Walk | RowWalk:
+        """Also settles the tile's height."""
+        views, sizes = [self.corners, *self.stage.views], [self.pixels]
+        if isinstance(self.width, int) and len(self.panels.channels) * (self.groups + 8) <= LIGHT_PIXEL:
+            for count in range(self.pixels, 3, -self.dot.pixels):
+                if self.width % count == 0:
+                    self.pixels = count
+                    return RowWalk(self.kernel, self.width, views, count)
+        if self.width == 1 and not isinstance(self.height, int):  # A dense layer whose open rows may be very few.
+            sizes += [size for size in (4, self.dot.pixels) if size < self.pixels]
+        return Walk(self.kernel, self.width, views, sizes)
 
     def _pack(self) -> int:
         """Lay out the constants, and return the size of the weights."""

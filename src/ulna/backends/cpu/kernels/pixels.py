@@ -67,6 +67,20 @@ class Grid:
         return neighbour
 
 
+class RowWalk:
+    """The kernel's rows in tiles whose size divides the width, so that their pixels lie at constant offsets."""
+
+    def __init__(self, kernel: Kernel, width: Dimension, views: Sequence[View], size: int) -> None:
+        self.kernel, self.views, self.size, self.width = kernel, views, size, kernel.passed(width)
+        self.count = (kernel.end_row - kernel.first_row) * self.width
+
+    def tiles(self) -> Iterator[tuple[int, Callable[[Index], Pixel]]]:
+        """As `Walk.tiles`."""
+        kernel, grid = self.kernel, Grid(self.kernel, passes_pixels=False)
+        with kernel.loop(kernel.first_row, kernel.end_row) as row, kernel.loop(0, self.width, self.size) as column:
+            yield self.size, functools.partial(grid.around(row, column, self.views), 0)
+
+
 class Walk:
     """The kernel's rows in tiles of consecutive pixels, which run on from one row into the next.
 

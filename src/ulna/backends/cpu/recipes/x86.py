@@ -28,6 +28,7 @@ from ulna.records import Array
 _PAIR_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 _BYTE_PAIR_PRODUCTS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 _ROUNDINGS = {4: "sse2.cvtps2dq", 8: "avx.cvt.ps2dq.256", 16: "avx512.mask.cvtps2dq.512"}
+_EXTREMES = {4: "sse.{}.ps", 8: "avx.{}.ps.256", 16: "avx512.{}.ps.512"}
 _PACKS = {4: "sse2.packssdw.128", 8: "avx2.packssdw", 16: "avx512.packssdw.512"}
 """LLVM's names, by the lanes of int32."""
 _FLUSH_TO_ZERO, _SUBNORMALS_ARE_ZERO = 1 << 15, 1 << 6
@@ -298,6 +299,15 @@ class SseRecipes(Recipes):
         if not places.name.isdigit():
             return super().rounding_shift(value, places)
         return (value + ((1 << int(places.name)) >> 1) + (value >> 31)) >> places
+
+    def bounded(self, function: str, bound: Value, value: Value) -> Value:
+        """A register at a time. For a longer vector and a bound of zero, LLVM would compare and then mask."""
+        if value.lanes <= self.lanes or value.lanes % self.lanes:
+            return super().bounded(function, bound, value)
+        name = f"llvm.x86.{_EXTREMES[self.lanes].format(function[:3])}"
+        rounding = ("i32 4",) if self.lanes == 16 else ()
+        pairs = zip(*(pieces(operand, self.lanes) for operand in bound.matched(value)), strict=True)
+        return concatenate([value.function.call(name, np.float32, self.lanes, *pair, *rounding) for pair in pairs])
 
     def pause(self, function: Function) -> None:
         function.declarations.add("declare void @llvm.x86.sse2.pause()")
