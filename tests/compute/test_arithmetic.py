@@ -23,13 +23,6 @@ POLICIES = list(itertools.product(["saturate", "wrap"], ROUNDINGS))
 random = np.random.default_rng(0)
 
 
-@pytest.fixture(params=["reference", "cpu", pytest.param("opencl", marks=pytest.mark.whole_table)])
-def backend(request):
-    if request.param == "opencl":
-        pytest.importorskip("pyopencl")
-    return {"backends": [request.param], "threads": 1}
-
-
 def sample(dtype, shape=(400,)):
     """Every magnitude, and both ends of the range."""
     if np.dtype(dtype).kind == "f":

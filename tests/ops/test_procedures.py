@@ -13,7 +13,7 @@ from ulna.ops.indexing import Merge, ScatterElements, ScatterND
 from ulna.ops.ordering import TopK
 from ulna.ops.overlap import OverlapAdd
 from ulna.ops.reduction import CumulativeSum, Reduction, SegmentReduce
-from ulna.ops.regions import RegionAlign
+from ulna.ops.regions import RegionAlign, RegionMaximum
 from ulna.ops.windows import Window
 
 N = symbol("n")
@@ -82,7 +82,8 @@ OTHERS = {
     ),
     "scatter_open_rows": (ScatterND(merge=Merge.ADD), [tied("f", 3, N), uniform("i4", 0, 3, 7, 1), tied("f", 7, N)]),
     "segments": (SegmentReduce(Reduction.MINIMUM, 9), [tied("f", N, 2), uniform("i4", -3, 9, N)]),
-} | {
+}
+PORTABLE |= {
     f"regions_{number}": (
         RegionAlign((2, 3), 0.5, **settings),
         [uniform("f", -1, 1, 2, 9, 7, channels), uniform("f", -5, 22, N, 4), uniform("i8", 0, 2, N)],
@@ -91,6 +92,10 @@ OTHERS = {
         [(37, {"samples": 2}), (1, {}), (5, {"half_pixel": False, "takes_largest": True})]
     )
 }
+PORTABLE["region_maxima"] = (
+    RegionMaximum(),
+    [tied("f", 2, 9, 7, 11), uniform("i4", -3, 12, N, 3), uniform("i4", -3, 12, N, 4), uniform("i4", 0, 2, N)],
+)
 
 
 @pytest.mark.parametrize("name", PORTABLE | OTHERS)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ulna
-from support.opencl_devices import backend  # noqa: F401
+from support.opencl_devices import require_device
 from ulna.graph import Element, Graph, Value
 from ulna.graph.dimensions import symbol
 from ulna.graph.rewrite import apply
@@ -48,21 +48,18 @@ def test_any_length(length):
     check((3, length, 2), FourierTransform(1, length))
 
 
-@pytest.mark.parametrize(
-    ("shape", "operator"),
-    [
-        pytest.param((2, 50, 1), FourierTransform(1, 60, one_sided=True), id="real, padded"),
-        pytest.param((2, 16, 5, 1), FourierTransform(1, 15, one_sided=True), id="real, odd, cropped, by columns"),
-    ],
-)
-def test_each_backend(shape, operator, backend):  # noqa: F811
-    check(shape, operator, backend)
+@pytest.mark.parametrize("on", ["reference", "cpu", "opencl"])
+def test_each_backend(on):
+    if on == "opencl":
+        require_device()
+    check((2, 16, 5, 1), FourierTransform(1, 15, one_sided=True), on)
 
 
-@pytest.mark.parametrize("on", ["cpu", "reference"])
+@pytest.mark.parametrize("on", ["reference", "cpu", pytest.param("opencl", marks=pytest.mark.whole_table)])
 @pytest.mark.parametrize(
     ("shape", "operator", "dtype"),
     [
+        ((2, 50, 1), FourierTransform(1, 60, one_sided=True), "float32"),
         ((29, 2), FourierTransform(0, 29, inverse=True), "float32"),
         ((2, 9, 2), FourierTransform(1, 16, True, True), "float32"),
         ((4, 3, 2), FourierTransform(0, 9, True, True), "float32"),
@@ -73,6 +70,8 @@ def test_each_backend(shape, operator, backend):  # noqa: F811
     ],
 )
 def test_other_forms_and_types(shape, operator, dtype, on):
+    if on == "opencl":
+        require_device()
     check(shape, operator, on, dtype)
 
 

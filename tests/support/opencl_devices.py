@@ -23,11 +23,3 @@ def baseline(monkeypatch):
     """Treated as a Mali: with no float64, with division that needs correcting, and with a GPU's tiles."""
     monkeypatch.setenv("ULNA_OPENCL_BASELINE", "1")
     return require_device()
-
-
-@pytest.fixture(params=["reference", "cpu", "opencl"])
-def backend(request):
-    """The name of each built-in backend."""
-    if request.param == "opencl":
-        require_device()
-    return request.param

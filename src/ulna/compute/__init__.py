@@ -9,7 +9,7 @@ The functions and types named here are public; the submodules are not.
 """
 
 from ulna import builder
-from ulna.compute import activations, arithmetic, layers, matrices
+from ulna.compute import activations, arithmetic, boxes, fourier, layers, matrices, recurrent, regions, unpooling
 from ulna.compute.function import Configured, Function, Status, TensorInfo
 from ulna.compute.matrices import QuantizeDown, QuantizeDownFixedPoint, QuantizeDownFloat
 
@@ -33,6 +33,18 @@ gemm = Function(matrices.gemm)
 gemm_lowp = Function(matrices.gemm_lowp)
 gemm_lowp_output_stage = Function(matrices.gemm_lowp_output_stage)
 
+fft1d = Function(fourier.fft1d)
+fft2d = Function(fourier.fft2d)
+bounding_box_transform = Function(boxes.bounding_box_transform)
+generate_proposals = Function(boxes.generate_proposals)
+prior_box = Function(boxes.prior_box)
+crop_resize = Function(regions.crop_resize)
+roi_align = Function(regions.roi_align)
+roi_pool = Function(regions.roi_pool)
+max_pool_with_indices = Function(unpooling.max_pool_with_indices)
+max_unpool = Function(unpooling.max_unpool)
+qlstm = Function(recurrent.qlstm)
+
 arange = Function(layers.arange)
 argmax = Function(layers.argmax)
 argmin = Function(layers.argmin)
@@ -44,7 +56,6 @@ reduce = Function(layers.reduce)
 reshape = Function(layers.reshape)
 reverse = Function(layers.reverse)
 rnn = Function(layers.rnn)
-roi_align = Function(layers.roi_align)
 slice = Function(layers.slice)
 transpose = Function(layers.transpose)
 unstack = Function(layers.unstack)
@@ -113,6 +124,7 @@ __all__ = [
     "bitwise_not",
     "bitwise_or",
     "bitwise_xor",
+    "bounding_box_transform",
     "cast",
     "channel_shuffle",
     "compare",
@@ -121,18 +133,22 @@ __all__ = [
     "conv",
     "conv_transpose",
     "copy",
+    "crop_resize",
     "dense",
     "depth_to_space",
     "dequantize",
     "detection_post_process",
     "divide",
     "exp",
+    "fft1d",
+    "fft2d",
     "fill",
     "flatten",
     "floor",
     "gemm",
     "gemm_lowp",
     "gemm_lowp_output_stage",
+    "generate_proposals",
     "instance_norm",
     "l2_normalize",
     "l2_pool",
@@ -143,6 +159,8 @@ __all__ = [
     "lstm",
     "matmul",
     "max_pool",
+    "max_pool_with_indices",
+    "max_unpool",
     "maximum",
     "mean_std_norm",
     "minimum",
@@ -150,6 +168,8 @@ __all__ = [
     "negative",
     "pad",
     "power",
+    "prior_box",
+    "qlstm",
     "quantize",
     "reduce",
     "reshape",
@@ -157,6 +177,7 @@ __all__ = [
     "reverse",
     "rnn",
     "roi_align",
+    "roi_pool",
     "round",
     "rsqrt",
     "scatter_nd",

@@ -11,6 +11,7 @@ from ulna.builder import Tensor
 from ulna.builder.steps import element, one_of, result
 from ulna.builder.tensor import Operand, unary, value_of, values_of
 from ulna.compute.activations import Activation, activated
+from ulna.compute.kinds import kind_among
 from ulna.graph import Element, Quantization, Value, require
 from ulna.graph.rewrite import apply
 from ulna.graph.types import is_float
@@ -21,9 +22,7 @@ from ulna.ops.unary import Function
 
 _SATURATES = {"saturate": True, "wrap": False}
 _ROUNDINGS = {rounding.name.lower(): rounding for rounding in IntegerRounding}
-_PLAIN = {"uint8": "U8", "int16": "S16", "int32": "S32", "float16": "F16", "float32": "F32"}
-_QUANTIZED = {"uint8": "QASYMM8", "int8": "QASYMM8_SIGNED", "int16": "QSYMM16"}
-_NARROW = ("U8", *_QUANTIZED.values())
+_NARROW = ("U8", "QASYMM8", "QASYMM8_SIGNED", "QSYMM16")
 _RELATIONS = {
     "equal": operator.eq,
     "not_equal": operator.ne,
@@ -35,11 +34,7 @@ _RELATIONS = {
 
 
 def _kind(type: Element) -> str:
-    """The Compute Library's name for a type."""
-    kinds = _QUANTIZED if type.quantization else _PLAIN
-    require(type.dtype.name in kinds, f"{type} is none of {', '.join([*_PLAIN.values(), *_QUANTIZED.values()])}")
-    require(kinds[type.dtype.name] != "QSYMM16" or not type.zero_point, f"QSYMM16 has no zero point, but {type} does")
-    return kinds[type.dtype.name]
+    return kind_among(type, (*_NARROW, "S16", "S32", "F16", "F32"), "each tensor")
 
 
 def _output(a: Value, b: Value, dtype: DTypeLike | None, quantization: Quantization | None) -> Element:

@@ -19,7 +19,6 @@ from ulna.ops import layouts
 from ulna.ops.indexing import Range
 from ulna.ops.normalization import Normalize
 from ulna.ops.recurrent import RNN, SIGMOID, TANH, Operands
-from ulna.ops.regions import RegionAlign
 from ulna.ops.unary import Function, Unary
 
 _REDUCTIONS = {"sum": Tensor.sum, "prod": Tensor.prod, "mean": Tensor.mean, "min": Tensor.min, "max": Tensor.max}
@@ -122,15 +121,3 @@ def rnn(
     step, *others = values_of(x, weights, recurrent_weights, bias, hidden)
     cell = RNN(activation=one_of(_CELL_ACTIVATIONS, activation))
     return Tensor(apply_many(cell, *Operands(layouts.expand_dims(step, 0), *others))[1])
-
-
-def roi_align(x: Operand, regions: Operand, size: Sequence[int], *, scale: float = 1.0, samples: int = 0) -> Tensor:
-    """Pool float images to a (height, width) for each of the regions [count, 5]: (image, left, top, right, bottom).
-
-    `scale` turns their units into pixels. `samples` is the count along each side of a cell; 0 is one for each pixel.
-    """
-    images, boxes = values_of(x, regions)
-    require(boxes.rank == 2 and boxes.shape[1] == 5, f"expected regions of [count, 5], not {boxes.type}")
-    height, width = integers(size, 2)
-    layer = RegionAlign((height, width), float(scale), operator.index(samples), half_pixel=False)
-    return Tensor(apply(layer, images, value_of(Tensor(boxes)[:, 1:]), value_of(Tensor(boxes)[:, 0].astype("int32"))))

@@ -73,3 +73,38 @@ class RegionAlign(Operator):
         near = (positions >= -1) & (positions <= extent)
         indices = np.hstack([low, np.minimum(low + 1, extent - 1)]).astype(np.intp)
         return indices, np.hstack([(1 - fraction) * near, fraction * near])
+
+
+@dataclass(frozen=True)
+class RegionMaximum(Operator):
+    """The largest pixel in each cell of a grid, or zero where the cell holds none: RoIPool.
+
+    Takes float images [batch, height, width, channels], the int32 edges of each region's rows [count, rows + 1] and
+    columns [count, columns + 1], and the int32 index of its image. Gives [count, rows, columns, channels].
+    """
+
+    def infer(self, x: TensorType, rows: TensorType, columns: TensorType, images: TensorType) -> TensorType:
+        require(
+            x.rank == 4 and is_float(x.dtype) and all(assume_at_least(n, 1) for n in x.shape[:3]), f"cannot pool {x}"
+        )
+        require(images.rank == 1 and images.dtype == np.int32, f"{images} are not the indices of images")
+        for edges in (rows, columns):
+            require(
+                edges.rank == 2
+                and edges.dtype == np.int32
+                and assume_equal(edges.shape[0], images.shape[0])
+                and assume_at_least(edges.shape[1], 2),
+                f"{edges} are not the edges of cells for {images}",
+            )
+        return x.with_shape((images.shape[0], rows.shape[1] - 1, columns.shape[1] - 1, x.shape[3]))
+
+    def evaluate(self, x: Tensor, rows: Tensor, columns: Tensor, images: Tensor) -> Array:
+        pixels, down, across = x.real(), np.maximum(rows.array, 0), np.maximum(columns.array, 0)
+        cells = np.zeros((len(down), down.shape[1] - 1, across.shape[1] - 1, x.shape[3]), pixels.dtype)
+        for region, row, column in np.ndindex(cells.shape[:3]):
+            if not 0 <= (image := images.array[region]) < len(pixels):
+                raise InputError(f"a region lies in image {image} of {len(pixels)}")
+            cell = pixels[image, slice(*down[region, row : row + 2]), slice(*across[region, column : column + 2])]
+            if cell.size:
+                cells[region, row, column] = cell.max((0, 1))
+        return x.element.encode(cells)

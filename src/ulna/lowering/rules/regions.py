@@ -1,4 +1,4 @@
-"""Pooling regions: each cell combines as many bilinear samples as its region's size asks for."""
+"""Pooling regions: each cell combines as many pixels or bilinear samples as its region's size asks for."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulna.graph import Dimension, Node
+from ulna.graph import Dimension, Node, Shape, Value
 from ulna.lowering import quantized
 from ulna.lowering.context import Context, lowers
 from ulna.lowering.expression import (
@@ -26,7 +26,7 @@ from ulna.lowering.expression import (
 )
 from ulna.lowering.primitives import RaggedReduce
 from ulna.lowering.views import View
-from ulna.ops.regions import MOST_SAMPLES, RegionAlign
+from ulna.ops.regions import MOST_SAMPLES, RegionAlign, RegionMaximum
 
 
 class _Grid(NamedTuple):
@@ -47,9 +47,7 @@ def lower_region_align(context: Context, node: Node, operator: RegionAlign) -> V
     def of_region(values: View) -> Expression:
         return load(View(values.buffer, iterated, (*values.strides, 0, 0, 0, 0), values.offset))
 
-    image = context.stored(images, images.shape).cast(np.int64)
-    image = check((image >= 0) & (image < size(x.shape[0], np.int64)), image, "a region lies in no image of the batch")
-    picture = of_region(context.map(images.shape, image.cast(np.int32))), x.shape[0], view.strides[0]
+    picture = of_region(_checked_images(context, images, x)), x.shape[0], view.strides[0]
     down, across = (literal(operator.samples, np.int32) if operator.samples else of_region(g.samples) for g in grids)
     line = coordinate(4) / across
     samples = coordinate(1) * down + line, coordinate(2) * across + (coordinate(4) - line * across)
@@ -73,6 +71,35 @@ def lower_region_align(context: Context, node: Node, operator: RegionAlign) -> V
     return context.emit(
         RaggedReduce(output, expression, operand, count, "maximum" if operator.takes_largest else "add")
     )
+
+
+@lowers(RegionMaximum)
+def lower_region_maximum(context: Context, node: Node, operator: RegionMaximum) -> View:
+    (x, *grid, images), shape = node.operands, node.output.shape
+    view, iterated = context.view(x), (*shape, 1)
+
+    def span(axis: int, over: Shape) -> tuple[Expression, Expression]:
+        """Along axis 1 or 2, where a cell starts in the image, and how many pixels it has there."""
+        edges = context.view(grid[axis - 1])
+        strides = (edges.strides[0], *(edges.strides[1] if other == axis else 0 for other in range(1, len(over))))
+        sides = (View(edges.buffer, over, strides, edges.offset + side * edges.strides[1]) for side in range(2))
+        start, end = (minimum(maximum(load(side), 0), size(x.shape[axis])) for side in sides)
+        return start, maximum(end - start, 0)
+
+    (top, _), (left, across) = span(1, iterated), span(2, iterated)
+    line, numbers = coordinate(4) / across, _checked_images(context, images, x)
+    image = load(View(numbers.buffer, iterated, (*numbers.strides, 0, 0, 0, 0)))
+    indices = zip((image, top + line, left + coordinate(4) - line * across), x.shape, view.strides, strict=False)
+    stored = load(View(view.buffer, iterated, (0, 0, 0, view.strides[3], 0), view.offset), *indices)
+    pixel, count = quantized.decode(stored, x.element, iterated), span(1, shape)[1] * span(2, shape)[1]
+    largest = quantized.encode(select(count > 0, result(pixel.dtype), 0), x.element, shape)
+    return context.emit(RaggedReduce(View.allocate(x.dtype, shape), largest, pixel, count, "maximum"))
+
+
+def _checked_images(context: Context, images: Value, x: Value) -> View:
+    image = context.stored(images, images.shape).cast(np.int64)
+    image = check((image >= 0) & (image < size(x.shape[0], np.int64)), image, "a region lies in no image of the batch")
+    return context.map(images.shape, image.cast(np.int32))
 
 
 def _grid(context: Context, node: Node, operator: RegionAlign, axis: int) -> _Grid:
