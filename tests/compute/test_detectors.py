@@ -218,7 +218,7 @@ DELTAS, INDICES = TensorInfo((1, 4, 4, 8)), TensorInfo((2,), "int32")
         ("roi_pool", [IMAGES, TensorInfo((2, 5)), 2], {}, "U16"),
         ("roi_pool", [IMAGES, TensorInfo((2, 4), "uint16"), 2], {}, "[count, 5]"),
         ("roi_pool", [IMAGES, TensorInfo((2, 5), "uint16"), (0, 2)], {}, "positive"),
-        ("crop_resize", [BYTES, BOXES, INDICES, 2], {}, "not QASYMM8"),
+        ("crop_resize", [BYTES, BOXES, INDICES, 2], {}, "QASYMM8 is none of"),
         ("crop_resize", [IMAGES, TensorInfo((3, 4)), INDICES, 2], {}, "for each index"),
         ("crop_resize", [IMAGES, BOXES, INDICES, 2], {"method": "area"}, "'bilinear', 'nearest'"),
         ("max_unpool", [IMAGES, IMAGES], {}, "U32"),

@@ -34,7 +34,7 @@ _RELATIONS = {
 
 
 def _kind(type: Element) -> str:
-    return kind_among(type, (*_NARROW, "S16", "S32", "F16", "F32"), "each tensor")
+    return kind_among(type, (*_NARROW, "S16", "S32", "F16", "F32"), "a tensor")
 
 
 def _output(a: Value, b: Value, dtype: DTypeLike | None, quantization: Quantization | None) -> Element:

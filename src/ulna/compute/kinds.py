@@ -25,7 +25,7 @@ _QUANTIZED = {"uint8": "QASYMM8", "int8": "QASYMM8_SIGNED", "uint16": "QASYMM16"
 def kind_among(type: Element, allowed: Sequence[str], what: str) -> str:
     """The type's name, which must be one of those allowed."""
     kind = (_QUANTIZED if type.quantization else _PLAIN).get(type.dtype.name, str(type))
-    require(kind in allowed, f"{what} must be {' or '.join(allowed)}, not {kind}")
+    require(kind in allowed, f"for {what}, {kind} is none of {', '.join(allowed)}")
     require(kind != "QSYMM16" or not type.zero_point, f"QSYMM16 has no zero point, but {type} does")
     return kind
 
