@@ -23,7 +23,7 @@ from ulna.ops.spectral import FourierTransform, Magnitude, SlidingFrames
 from ulna.records import Array
 
 RADICES = (*range(2, 18), 19)
-LARGEST_STREAMING_RADIX, LONGEST_CACHED = 8, 1024
+LARGEST_STREAMING_RADIX, LONGEST_CACHED = 10, 1024
 """A longer transform's rows meet in the same sets of the level 1 cache, which has only so many ways."""
 LONGEST = 2**26
 """The tables are about as large as one signal, and are computed in complex128."""

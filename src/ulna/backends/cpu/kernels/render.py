@@ -11,7 +11,7 @@ import numpy as np
 from ulna.backends.cpu.formulas import applied, operation
 from ulna.backends.cpu.ir import BOOL, INT32, Index, Pointer, Value
 from ulna.backends.cpu.kernels.kernel import Kernel
-from ulna.backends.cpu.kernels.strided import is_unit, load_strided, load_unit_strided
+from ulna.backends.cpu.kernels.strided import is_unit, load_strided, load_unit_strided, store_strided
 from ulna.graph import Shape
 from ulna.graph.types import DType
 from ulna.lowering import expansion
@@ -40,11 +40,7 @@ class Position:
 
     def store(self, view: View, value: Value) -> None:
         start, stride = self.address(view), self.lane_stride(view)
-        if self.lanes == 1 or stride == 1:
-            start.store(value.splat(self.lanes))
-        else:
-            for lane in range(self.lanes):
-                (start + stride * lane).store(value.lane(lane))
+        store_strided(start, stride, value, self.lanes)
 
 
 @dataclass

@@ -70,6 +70,15 @@ def load_transposed(start: Pointer, stride: Index, lanes: int, count: int) -> li
     return vectors
 
 
+def store_strided(start: Pointer, stride: Index, value: Value, lanes: int) -> None:
+    """A scalar is stored in each lane."""
+    if lanes == 1 or stride == 1:
+        start.store(value.splat(lanes))
+    else:
+        for lane in range(lanes):
+            (start + stride * lane).store(value.lane(lane))
+
+
 def store_interleaved(start: Pointer, vectors: Sequence[Value]) -> None:
     """The first lane of each, then the second of each, and so on."""
     lanes = vectors[0].lanes
