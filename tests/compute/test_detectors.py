@@ -213,6 +213,8 @@ DELTAS, INDICES = TensorInfo((1, 4, 4, 8)), TensorInfo((2,), "int32")
         ("prior_box", [2, (9, 9), [4], [1]], {"max_sizes": [3]}, "less than"),
         ("prior_box", [2, (9, 9), [4], [1]], {"max_sizes": [5, 6]}, "for each minimum"),
         ("prior_box", [2, (9, 9), [4], [1]], {"steps": (-1, 1)}, "not negative"),
+        ("prior_box", [10**10, (9, 9), [4], [1]], {}, "too large"),
+        ("crop_resize", [IMAGES, BOXES, INDICES, 10**10], {}, "too large"),
         ("roi_align", [BYTES, TensorInfo((2, 5)), 2], {}, "QASYMM16"),
         ("roi_align", [IMAGES, TensorInfo((2, 5)), 2], {"quantization": CODES}, "quantized input"),
         ("roi_pool", [IMAGES, TensorInfo((2, 5)), 2], {}, "U16"),

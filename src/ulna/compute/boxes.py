@@ -159,10 +159,11 @@ def prior_box(
     for number, side in enumerate(min_sizes):
         sizes += [(side, side), *[(math.sqrt(side * largest),) * 2 for largest in max_sizes[number : number + 1]]]
         sizes += [(side * math.sqrt(ratio), side / math.sqrt(ratio)) for ratio in ratios[1:]]
+    # First, since it refuses a result that is too large before any table is made.
+    spreads = nn.broadcast_to(nn.constant(variances, "float32"), (height, width, len(sizes), 4))
     rows = nn.constant(np.outer((np.arange(height) + offset) * down, [0, 1, 0, 1]))[:, None, None]
     columns = nn.constant(np.outer((np.arange(width) + offset) * across, [1, 0, 1, 0]))[:, None]
     corners = (rows + columns + np.hstack([np.negative(sizes), sizes]) / 2) / np.tile(image[::-1], 2)
-    spreads = nn.broadcast_to(nn.constant(variances, "float32"), corners.shape)
     return nn.stack([nn.clip(corners, 0, 1) if clip else corners, spreads]).reshape(2, -1)
 
 

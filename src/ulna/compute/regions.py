@@ -16,6 +16,7 @@ from ulna.builder.tensor import Operand, stored, value_of, values_of
 from ulna.compute.kinds import real, require_eighths, require_kind, stored_like
 from ulna.graph import Quantization, require
 from ulna.graph.rewrite import apply
+from ulna.limits import MOST_ELEMENTS
 from ulna.ops.cast import Cast
 from ulna.ops.indexing import Gather
 from ulna.ops.regions import RegionAlign, RegionMaximum
@@ -143,4 +144,5 @@ def _require_regions(regions: Tensor) -> None:
 def _cells(size: Sequence[int]) -> tuple[int, int]:
     cells = integers(size, 2)
     require(len(cells) == 2 and min(cells) > 0, f"the size must be a positive (height, width), not {size!r}")
+    require(math.prod(cells) <= MOST_ELEMENTS, f"a size of {size!r} is too large")
     return cells[0], cells[1]
