@@ -23,3 +23,10 @@ def cases():
         yield Case(f"resize_nearest_{variant}_{dtype}", layers)
     inputs = [Tensor("float32", (2, 7, 19)), constant([8, 16], "int32")]
     yield Case("rfft2d", [Layer("RFFT2D", inputs, [Tensor("complex64")])], falls_back=True)
+    spectrum, rows = Tensor("complex64", (3, 1, 129)), Tensor("complex64", (3, 129))
+    layers = [
+        Layer("RFFT2D", [Tensor("float32", (3, 1, 200)), constant([1, 256], "int32")], [spectrum]),
+        Layer("RESHAPE", [spectrum, constant([3, 129], "int32")], [rows]),
+        Layer("COMPLEX_ABS", [rows], [Tensor("float32")]),
+    ]
+    yield Case("spectrogram", layers)
