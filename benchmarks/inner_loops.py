@@ -15,6 +15,7 @@ from ulna.graph.rewrite import apply
 from ulna.ops.cast import Cast
 from ulna.ops.linear import Convolution, MatMul
 from ulna.ops.windows import Window
+from ulna.runtime.artifact import ConstantPool
 
 ITERATIONS = 200
 PRODUCTS = {"fmla.4s": 4, "fmla.8h": 8, "smlal.4s": 4, "smlal2.4s": 4, "sdot.4s": 16, "smmla.4s": 32}
@@ -76,7 +77,7 @@ def products(instructions):
 
 def inner_loops(graph, target, float16=False):
     """The instructions of each loop that has multiply-adds and no loop inside it."""
-    compilation = Compilation(graph, targets.named(target), float16=float16)
+    compilation = Compilation(graph, targets.named(target), ConstantPool(), float16=float16)
     text = llvm.assembly(ir.module(compilation.kernels), *compilation.target.machine)
     text = re.sub(r"^\.Lannotation.*\n", "", text, flags=re.MULTILINE)  # These labels only keep instructions in order.
     loops = re.finditer(r"^(\.LBB\w+):.*\n((?:\t.*\n)*?\t(?:b\.\w+|cbn?z)\s.*\1)$", text, re.MULTILINE)

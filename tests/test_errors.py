@@ -12,8 +12,8 @@ from ulna import formats
 from ulna.formats.armnn.layers.call import maps
 from ulna.formats.onnx.rows.call import row as onnx_row
 from ulna.formats.tflite.rows.call import row as tflite_row
-from ulna.lowering import lower
-from ulna.lowering.context import lowers
+from ulna.lowering import lower  # noqa: F401  Fills the rules.
+from ulna.lowering.context import RULES, lowers
 from ulna.records import Record
 
 MODEL = onnx_files.build("float[2] x", "y = Neg(x)").SerializeToString()
@@ -58,9 +58,7 @@ def test_an_ort_file_is_named():
         ulna.load(b"\x14\0\0\0ORTM" + bytes(64))
 
 
-@pytest.mark.parametrize(
-    "register", [onnx_row("Add"), tflite_row("ADD"), maps("Addition"), lowers(next(iter(lower.RULES)))]
-)
+@pytest.mark.parametrize("register", [onnx_row("Add"), tflite_row("ADD"), maps("Addition"), lowers(next(iter(RULES)))])
 def test_a_name_is_registered_once(register):
     with pytest.raises(ValueError, match="registered twice"):
         register(print)

@@ -13,14 +13,15 @@ from support import onnx_files
 from support.tflite_files import Layer, Subgraph, Tensor, build, constant, options, pack, write
 from ulna import builder as nn
 from ulna.backends.cpu import llvm
-from ulna.backends.cpu.program import CpuProgram
 from ulna.compiler import pipelines as compiling
 from ulna.lowering import safety
 from ulna.lowering.expression import coordinate, load
-from ulna.lowering.primitives import Map, Repeat, Task
+from ulna.lowering.primitives import Map
+from ulna.lowering.routine import Repeat, Task
 from ulna.lowering.views import View
 from ulna.ops.movement import Broadcast
 from ulna.passes import optimize
+from ulna.runtime.native import Executable
 
 on_both_backends = pytest.mark.parametrize("backend", ["reference", "cpu"])
 
@@ -137,28 +138,11 @@ def test_a_dilation_that_needs_a_huge_border(backend):
         ulna.load(data, backends=[backend]).run(np.ones((1, 4, 4, 2), np.float32))
 
 
-def test_a_batch_that_needs_too_long_a_table_of_calls(monkeypatch):
-    monkeypatch.setenv("ULNA_MAX_STEPS", "100")
-    model = ulna.load(nn.graph(nn.conv(nn.input("x", ["n", 3, 3, 1]), np.ones((2, 2, 2, 1), np.float32))))
-    model.run(np.ones((20, 3, 3, 1), np.float32))
-    with pytest.raises(ulna.InputError, match="ULNA_MAX_STEPS"):
-        model.run(np.ones((200, 3, 3, 1), np.float32))
-
-
-@pytest.mark.parametrize("extent", ["n", 2 * safety.MOST_TURNS])
-def test_a_very_long_loop_is_left_to_the_next_backend(extent):
-    data = onnx_files.build(f"int32[{extent}] x", "y = CumSum(x, axis)", axis=0).SerializeToString()
-    ones = np.ones(2 * safety.MOST_TURNS, np.int32)
-    np.testing.assert_array_equal(ulna.load(data).run(ones)["y"], np.arange(len(ones)) + 1)
-    with pytest.raises(ulna.UnsupportedError, match="100,000 steps in turn"):
-        ulna.load(data, backends=["cpu"]).run(ones)
-
-
 def test_a_loop_cannot_collect_without_end(monkeypatch):
     monkeypatch.setenv("ULNA_MAX_TENSOR_BYTES", "64K")
     body = "body = step (int64 i, bool go) => (bool on, float[256] b) { on = Identity(go) b = Neg(x) }"
     loop = onnx_files.build("float[256] x, bool start", f'y = Loop<{body}>("", start)')
-    with pytest.raises(ulna.InputError, match="a loop has collected"):
+    with pytest.raises(ulna.InputError, match="ULNA_MAX_TENSOR_BYTES"):
         ulna.load(loop.SerializeToString()).run({"x": np.ones(256, np.float32), "start": True})
 
 
@@ -193,11 +177,12 @@ def failing(error):
     [(RuntimeError("LLVM IR parsing error"), "fault in Ulna"), (RecursionError(), "deeply"), (MemoryError(), "memory")],
 )
 def test_no_stray_exception_leaves_a_compilation(error, message, monkeypatch, tmp_path):
-    late = ulna.load(nn.graph(-nn.input("x", ["n"])))
-    monkeypatch.setattr(llvm, "compile_object", failing(error))
+    summed = onnx_files.build("float[2, 2] x, int64[1] axes", "y = ReduceSum<keepdims=0>(x, axes)")
+    late, feed = ulna.load(summed.SerializeToString()), {"x": [[1, 2], [3, 4]], "axes": [0]}
+    monkeypatch.setattr(llvm, "Module", failing(error))
     monkeypatch.setattr(compiling, "optimize", failing(error))
     graph = nn.graph(-nn.input("x", [2]))
-    for action in (lambda: ulna.load(graph), lambda: ulna.export(graph, tmp_path), lambda: late.run([])):
+    for action in (lambda: ulna.load(graph), lambda: ulna.export(graph, tmp_path), lambda: late.run(feed)):
         with pytest.raises(ulna.Error, match=message):
             action()
 
@@ -205,7 +190,7 @@ def test_no_stray_exception_leaves_a_compilation(error, message, monkeypatch, tm
 @on_both_backends
 def test_a_run_without_memory_is_an_error(backend, monkeypatch):
     monkeypatch.setattr(Broadcast, "evaluate", failing(MemoryError()))
-    monkeypatch.setattr(CpuProgram, "run", failing(MemoryError()))
+    monkeypatch.setattr(Executable, "run", failing(MemoryError()))
     model = ulna.load(nn.graph(nn.broadcast_to(nn.input("x", [1]), [10_000])), backends=[backend])
     with pytest.raises(ulna.Error, match="not enough memory"):
         model.run([1])

@@ -69,7 +69,7 @@ def replacing(path: Path, mode: int | None = None, *, durable: bool = True) -> I
     initial = 0o600 if old else mode or 0o666
     scratch = path.with_name(f".{path.name[:48]}.{os.urandom(6).hex()}.partial")
     try:
-        with open(scratch, "xb", opener=lambda name, flags: os.open(name, flags, initial)) as file:
+        with open(scratch, "x+b", opener=lambda name, flags: os.open(name, flags, initial)) as file:
             if old:
                 _inherit_access(file.fileno(), old)
             yield file

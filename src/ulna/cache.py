@@ -5,19 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import logging
 import os
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ulna import archive, system
-from ulna.errors import ModelError
+from ulna.errors import ModelError, logger
 from ulna.limits import Limit
-from ulna.records import Array, decode, encode
-
-log = logging.getLogger("ulna")
+from ulna.runtime import artifact
+from ulna.runtime.artifact import Artifact, ConstantPool
 
 CAPACITY = Limit("ULNA_CACHE_BYTES", 2 << 30)
 """Zero turns the cache off."""
@@ -25,6 +24,9 @@ MOST_ENTRIES = 1000
 """Each store lists the folder, which this keeps quick."""
 _USE_RESOLUTION_SECONDS = 3600
 _ABANDONED_SECONDS = 600
+_FRESH_SECONDS = 3
+"""FAT keeps times to two seconds."""
+_STAMPS, _STAMP_NAME = "stamps", r"[0-9a-f]{40}|\.[0-9a-f]{40}\.[0-9a-f]+\.partial"
 _FILE_NAME = r"[0-9a-f]{40}\.plan|\.[0-9a-f]{40}\.plan\.[0-9a-f]+\.partial"
 
 
@@ -38,51 +40,128 @@ def folder() -> Path:
 
 def key(*parts: str | memoryview) -> str:
     """A name for what `parts` determine, given this version of Ulna's own code."""
-    digest = hashlib.sha256(_code_version())
-    for part in parts:
+    digest = hashlib.sha256()
+    for part in (_code_version(), *parts):
         data = part.encode() if isinstance(part, str) else part
         digest.update(len(data).to_bytes(8, "little"))
         digest.update(data)
     return digest.hexdigest()[:40]
 
 
+def content_digest(*paths: str | os.PathLike[str]) -> str:
+    """Of some files' content. It is remembered under their stamps, so files that have not changed are not read.
+
+    A stamp is the device, the inode, the size and both times. No program can set the second time, but its clock is
+    coarse, so the stamp of a file that has just changed is not trusted.
+    """
+    stamps = list(map(system.file_stamp, paths))
+    memo = folder() / _STAMPS / hashlib.sha256(repr(stamps).encode()).hexdigest()[:40]
+    with contextlib.suppress(OSError):
+        if _is_in_use() and system.is_private(memo.stat()) and len(known := memo.read_bytes()) == 32:
+            return known.hex()
+    is_settled = all(time.time() - max(stamp.changed, stamp.modified) / 1e9 > _FRESH_SECONDS for stamp in stamps)
+    digest = hashlib.sha256()
+    for path in paths:
+        with open(path, "rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    if is_settled and stamps == list(map(system.file_stamp, paths)):
+        with contextlib.suppress(OSError):
+            _remember(memo, digest.digest())
+    return digest.hexdigest()
+
+
+def bytes_digest(data: bytes) -> str:
+    """As `content_digest` of a file that holds them."""
+    return hashlib.sha256(hashlib.sha256(data).digest()).hexdigest()
+
+
+def _remember(memo: Path, digest: bytes) -> None:
+    if _prepare_folder():
+        memo.parent.mkdir(mode=0o700, exist_ok=True)
+        for old in _stamp_files()[MOST_ENTRIES - 1 :]:
+            old.unlink(missing_ok=True)
+        with archive.replacing(memo, 0o600, durable=False) as file:
+            file.write(digest)
+
+
+def _stamp_files() -> list[Path]:
+    """The newest first."""
+    found = [path for path in (folder() / _STAMPS).glob("*") if re.fullmatch(_STAMP_NAME, path.name)]
+    return sorted(found, key=lambda path: -path.stat().st_mtime) if len(found) >= MOST_ENTRIES else found
+
+
 def fetch(name: str) -> Any:
     """What `store` last saved under name, with its arrays mapped from the file; or None."""
+    return (found := open_entry(name)) and found.item
+
+
+def store(name: str, item: Any) -> None:
+    build(name, lambda _: item)
+
+
+def open_entry(name: str) -> Artifact | None:
     path = folder() / f"{name}.plan"
     try:
-        if not (CAPACITY.value and _is_trusted(path.parent) and system.is_private(status := path.stat())):
+        if not _is_in_use():
             return None
-        item = decode(*archive.read(system.map_file(path)))
+        with open(path, "rb") as file:
+            if not system.is_private(status := os.fstat(file.fileno())):
+                return None
+            found = artifact.read(file)
     except FileNotFoundError:
         return None
     except (OSError, ModelError, LookupError, TypeError, ValueError) as error:
-        log.info("ignoring cache entry %s: %s", name, error)
+        logger().info("ignoring cache entry %s: %s", name, error)
         return None
     # Small devices seldom record when a file was read, and their storage should not be written at every start.
     if time.time() - status.st_mtime > _USE_RESOLUTION_SECONDS:
         with contextlib.suppress(OSError):
             os.utime(path)
-    return item
+    return found
 
 
-def store(name: str, item: Any) -> None:
-    if not (capacity := CAPACITY.value):
-        return
-    path = folder() / f"{name}.plan"
+def build(name: str, make: Callable[[ConstantPool], Any], is_current: Callable[[], bool] = lambda: True) -> Artifact:
+    """The item that `make` gives, whose arrays go to the disk as it adds them. It is kept if it is still current.
+
+    If the disk fails, `make` is called again to work in memory.
+    """
+    built = None
     try:
-        arrays: list[Array] = []
-        document = encode(item, arrays)
-        if (size := sum(array.nbytes for array in arrays)) > capacity:
-            log.info("not caching %d bytes, which is more than %s allows", size, CAPACITY.variable)
-            return
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if _is_trusted(path.parent):
-            try:
-                archive.write(path, document, arrays, mode=0o600)
-            finally:
-                _trim(capacity)
-    except (OSError, MemoryError) as error:
-        log.info("cannot write to the cache: %s", error)
+        if _prepare_folder():
+            with contextlib.suppress(_NotKeptError):
+                with archive.replacing(folder() / f"{name}.plan", 0o600, durable=False) as file:
+                    pool = ConstantPool(file)
+                    built = pool.finish(make(pool))
+                    if pool.size > CAPACITY.value:
+                        _warn_of_size(name, pool.size)
+                    if pool.size > CAPACITY.value or not is_current():
+                        raise _NotKeptError  # The mapping outlives the file's name.
+                _trim(CAPACITY.value)
+    except OSError as error:
+        logger().info("cannot write to the cache: %s", error)
+    return built or artifact.in_memory(make)
+
+
+class _NotKeptError(Exception):
+    pass
+
+
+def _is_in_use() -> bool:
+    return bool(CAPACITY.value) and _is_trusted(folder())
+
+
+def _prepare_folder() -> bool:
+    if CAPACITY.value:
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    return _is_in_use()
+
+
+@functools.cache
+def _warn_of_size(name: str, size: int) -> None:
+    advice = f"raise {CAPACITY.variable}, or use `ulna compile`"
+    logger().warning(
+        "a model of %s bytes is too large for the cache, so every load compiles it: %s", f"{size:,}", advice
+    )
 
 
 class File(NamedTuple):
@@ -114,12 +193,25 @@ def remove(file: File) -> None:
     Path(file.path).unlink(missing_ok=True)
 
 
+def clear() -> list[File]:
+    """Gives what it removed."""
+    for path in _stamp_files():
+        path.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        (folder() / _STAMPS).rmdir()
+    for file in (removed := files()):
+        remove(file)
+    return removed
+
+
 def _trim(capacity: int) -> None:
-    total = 0
-    for count, file in enumerate(files()):
-        abandoned = file.is_partial and time.time() - file.last_used > _ABANDONED_SECONDS
-        total += 0 if abandoned else file.size
-        if abandoned or total > capacity or count >= MOST_ENTRIES:
+    """What is still being written may yet prove too large to keep, so nothing is evicted for it."""
+    total = count = 0
+    for file in files():
+        if not file.is_partial:
+            total, count = total + file.size, count + 1
+        is_abandoned = time.time() - file.last_used > _ABANDONED_SECONDS
+        if is_abandoned if file.is_partial else total > capacity or count > MOST_ENTRIES:
             remove(file)
 
 
@@ -132,16 +224,14 @@ def _is_trusted(path: Path) -> bool:
 
 @functools.cache
 def _warn_of(path: Path) -> None:
-    log.warning("Ulna is not using the cache at %s, because other users can write to it", path)
+    logger().warning("Ulna is not using the cache at %s, because other users can write to it", path)
 
 
 @functools.cache
-def _code_version() -> bytes:
+def _code_version() -> str:
     """Changes whenever a source file does, so that an edited checkout never meets its own stale code."""
-    stamps = [
-        (name, (status := os.stat(os.path.join(root, name))).st_size, status.st_mtime_ns)
-        for root, _, names in os.walk(Path(__file__).parent)
-        for name in names
-        if name.endswith(".py")
-    ]
-    return repr(sorted(stamps)).encode()
+    sources = []
+    for root, inner, names in os.walk(Path(__file__).parent):
+        inner[:] = [name for name in inner if name != "__pycache__"]
+        sources += [f"{root}/{name}" for name in names if name.endswith(".py")]
+    return content_digest(*sorted(sources))

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 
 class Error(Exception):
@@ -18,6 +19,10 @@ class UnsupportedError(Error):
 
 class InputError(Error):
     """An input's name, type, shape or value is not one that the model takes."""
+
+
+class SizeError(InputError):
+    """A check of sizes has failed. The model may still take them, once it is compiled for just those."""
 
 
 class InternalError(Error):
@@ -47,3 +52,10 @@ def contained(task: str) -> Iterator[None]:
 
 def out_of_memory(task: str, error: MemoryError) -> Error:
     return Error(f"there is not enough memory to {task} the model. {error}".removesuffix(". "))
+
+
+def logger() -> Any:
+    """Imported on demand, since most starts log nothing and `logging` would be a tenth of a warm one."""
+    import logging
+
+    return logging.getLogger("ulna")

@@ -39,33 +39,20 @@ def postponed() -> Iterator[None]:
             _changed.notify_all()
 
 
-def hold_across_forks(lock: contextlib.AbstractContextManager[Any]) -> None:
-    """For a library's own lock, which threads may take within `postponed` and outside it."""
-    _held_across_forks.append(lock)
-
-
-_held_across_forks: list[contextlib.AbstractContextManager[Any]] = []
-_held = contextlib.ExitStack()
-
-
 def _before_fork() -> None:
     thread = threading.get_ident()
     _changed.acquire()
     _waiting_forks.append(thread)
     _changed.wait_for(lambda: set(_busy_threads) <= set(_waiting_forks))
-    for lock in _held_across_forks:
-        _held.enter_context(lock)
 
 
 def _in_parent() -> None:
-    _held.close()
     _waiting_forks.remove(threading.get_ident())
     _changed.notify_all()
     _changed.release()
 
 
 def _in_child() -> None:
-    _held.close()
     _waiting_forks.clear()
     _busy_threads[:] = [thread for thread in _busy_threads if thread == threading.get_ident()]
     for lock in (_changed, *_locks):

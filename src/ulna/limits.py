@@ -42,12 +42,11 @@ NODES = Limit("ULNA_MAX_NODES", 250_000)
 NESTING = Limit("ULNA_MAX_NESTING", 32)
 RANK = Limit("ULNA_MAX_RANK", 16)
 TENSOR_BYTES = Limit("ULNA_MAX_TENSOR_BYTES", functools.cache(lambda: min(8 << 30, system.memory_bytes())))
-STEPS = Limit("ULNA_MAX_STEPS", 1_000_000)
 
 
-def in_force() -> list[int]:
-    """Those that decide whether a model loads. A model that was cached under others has to pass them again."""
-    return [limit.value for limit in (NODES, NESTING, RANK, TENSOR_BYTES)]
+def in_force() -> list[int | None]:
+    """Those that the user has set. A model that was cached under others has to pass them again."""
+    return [limit.value if os.environ.get(limit.variable) else None for limit in (NODES, NESTING, RANK, TENSOR_BYTES)]
 
 
 def check_tensor(shape: Sequence[object], element_bytes: int) -> None:

@@ -1,40 +1,30 @@
-"""`ulna.load`: from a file, bytes or a graph to a model, through the cache."""
+"""`ulna.load`: from a file, bytes or a graph to a model, through the cache. Only a miss imports the compiler."""
 
 from __future__ import annotations
 
-import functools
-import hashlib
-import logging
+import contextlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from numbers import Integral
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from ulna import cache, formats, limits
+from ulna import cache, limits, system
 from ulna.backends import Backend
-from ulna.compiler import stages  # noqa: F401  The cache's entries hold its records.
-from ulna.compiler.intermediates import with_extra_outputs
-from ulna.compiler.sources import fix_shapes, import_graph, read_source
-from ulna.errors import Error
-from ulna.formats import Shapes
-from ulna.formats.external import ExternalFiles
+from ulna.compiler.stages import StoredGraph
+from ulna.errors import Error, InputError, ModelError, logger
 from ulna.graph import Graph
 from ulna.guard import guarded
-from ulna.options import backends_for, checked_names, checked_shapes
-from ulna.runtime.model import CompiledModel, Model
-from ulna.runtime.origin import ModelFile, Origin
+from ulna.options import backends_for, checked_carry, checked_names, checked_shapes, checked_signature
+from ulna.origin import ModelFile
+from ulna.runtime import artifact
+from ulna.runtime.artifact import ConstantPool
+from ulna.runtime.model import CompiledModel, Model, provenance_of
+from ulna.runtime.options import checked_seed
+from ulna.runtime.pipeline import Host, Runner
 
-
-def compile_model(graph: Graph, backends: Sequence[Backend]) -> CompiledModel:
-    from ulna.compiler import pipelines
-
-    return pipelines.compile_model(graph, backends)
-
-
-log = logging.getLogger("ulna")
+if TYPE_CHECKING:
+    from ulna.compiler.models import Network
 
 
 @guarded("load")
@@ -52,6 +42,7 @@ def load(
     tuning_file: str | os.PathLike[str] | None = None,
     extra_outputs: Sequence[str] = (),
     seed: int | None = None,
+    carry: Mapping[str, str] | None = None,
 ) -> Model:
     """Load a model and compile it. The format is found from the content.
 
@@ -69,62 +60,189 @@ def load(
         tuning_file: Where the tuner's results are read and saved. By default in the cache's folder.
         extra_outputs: Names of tensors inside the model, to follow its own outputs.
         seed: Makes the model's random numbers repeat: the same runs after each load or `reset` give the same results.
+        carry: For some inputs by name, the output that feeds each on the next run. Those outputs are not returned.
     """
     options = {name: value for name, value in locals().items() if name != "source"}
-    chosen = backends_for(options)
-    shapes = checked_shapes(shapes or {})
-    extra = checked_names(extra_outputs)
-    if seed is not None and (not isinstance(seed, Integral) or seed < 0):
-        raise Error(f"seed must be an integer that is not negative, not {seed!r}")
-    options |= {"backends": [backend.name for backend in chosen], "shapes": shapes, "extra_outputs": extra}
-    options["tuning_file"] = chosen[0].options.tuning_file
-    if isinstance(source, Graph):
-        compiled = compile_model(fix_shapes(with_extra_outputs(lambda _: source, extra), shapes), chosen)
-        origin = Origin(source, options)
-    else:
-        data, path = read_source(source)
-        compiled = _compile_file(data, path, chosen, signature, extra, shapes)
-        file = path and path.is_file() and ModelFile.of(path, compiled.reads_other_files)
-        origin = Origin(file or bytes(data.obj), options)
-    for entry in compiled.pipeline.placement:
+    chosen, seed = backends_for(options), checked_seed(seed)
+    options |= {
+        "backends": [backend.name for backend in chosen],
+        "shapes": checked_shapes(shapes or {}),
+        "extra_outputs": checked_names(extra_outputs),
+        "carry": checked_carry(carry or {}),
+        "signature": checked_signature(signature),
+        "tuning_file": chosen[0].options.tuning_file,
+    }
+    compiled, host, held = _compiled(source, options, chosen)
+    for entry in compiled.placement:
         if entry.declined:
             reasons = "; ".join(f"{name}: {reason}" for name, reason in entry.declined)
-            log.info("%s %r falls back to %s (%s)", entry.operator, entry.layer, entry.backend, reasons)
-    if compiled.original is None:
-        return Model(compiled, chosen, origin=origin, seed=seed)
-    resize = functools.partial(_compile_file, compiled.original.data, None, chosen, signature, extra)
-    return Model(compiled, chosen, resize, origin, seed)
+            logger().info("%s %r falls back to %s (%s)", entry.operator, entry.layer, entry.backend, reasons)
+    return Model(compiled, host, Origin(held, options, chosen), seed)
 
 
-@guarded("load")
-def _compile_file(
-    data: memoryview,
-    path: Path | None,
-    backends: Sequence[Backend],
-    signature: str | None,
-    extra_outputs: Sequence[str],
-    shapes: Shapes,
-) -> CompiledModel:
-    settings = [(backend.name, backend.options, backend.fingerprint()) for backend in backends]
-    key = cache.key(data, repr((settings, shapes, signature, extra_outputs, limits.in_force())))
-    is_cached = all(fingerprint is not None for _, _, fingerprint in settings)
-    compiled, other_files = (is_cached and cache.fetch(key)) or (None, {})
-    external = ExternalFiles(path, mapped=True)
-    if not (compiled and _digests(external, other_files) == other_files):
-        external = ExternalFiles(path)
-        graph = import_graph(data, path, shapes, signature, extra_outputs, external, keeps_open=True)
-        compiled = compile_model(graph, backends)
-        other_files = _digests(external, external.paths)
-        compiled = replace(compiled, reads_other_files=bool(other_files))
-        open_axes = {name: axes for name, axes in formats.open_axes(data, signature).items() if name not in shapes}
-        if any(open_axes.values()):
-            inputs = tuple(replace(spec, open_axes=open_axes.get(spec.name, ())) for spec in compiled.inputs)
-            is_pinned = all(value.type.is_static for value in graph.inputs)
-            compiled = replace(compiled, inputs=inputs, original=np.array(data, np.uint8) if is_pinned else None)
-        if is_cached:
-            cache.store(key, (compiled, other_files))
-    return compiled
+@dataclass(frozen=True)
+class Origin:
+    """What a model was loaded from, and with which options. That is all that its pickle holds."""
+
+    held: ModelFile | bytes | Graph
+    options: Mapping[str, Any]
+    """The keywords of `load`. A default stays one, so that each machine chooses its own threads and target."""
+    backends: Sequence[Backend]
+
+    @property
+    def source(self) -> Path | bytes | Graph:
+        return self.held.source() if isinstance(self.held, ModelFile) else self.held
+
+    def reduce(self) -> tuple[Any, ...]:
+        """A file travels as its content, since the receiver may be another machine. One of several cannot."""
+        source: Any = self.source
+        if isinstance(source, Graph):  # Pickling its nodes would recurse as deep as the network is.
+            source = StoredGraph(source).stored_fields()
+        elif isinstance(source, Path) and isinstance(self.held, ModelFile) and not self.held.reads_others:
+            source = source.read_bytes()
+        return _unpickle, (source, self.options)
+
+    @guarded("compile")
+    def refit(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[CompiledModel, Runner] | None:
+        source, options = self.source, {**self.options, "shapes": {**self.options["shapes"], **shapes}}
+        try:
+            compiled, host, _ = _compiled(source, options, self.backends)
+        except ModelError as error:
+            raise InputError(f"the model does not take inputs of these sizes: {error}") from error
+        return compiled, compiled.pipeline.start(host)
 
 
-def _digests(external: ExternalFiles, locations: Iterable[str]) -> dict[str, str]:
-    return {location: hashlib.sha256(external.read(location)).hexdigest() for location in locations}
+def origin_of(model: Model) -> Origin:
+    if not isinstance(origin := provenance_of(model), Origin):
+        raise Error("a compiled file does not hold the model's graph: give the model that it was compiled from")
+    return origin
+
+
+def host_for(backends: Sequence[Backend], constants: Any) -> Host:
+    return Host(constants, backends[0].options.threads, backends, _start_graph)
+
+
+def load_graph(key: str, read: Callable[[], Graph], backends: Sequence[Backend]) -> Model:
+    """A model of a graph that is cached under a key of the caller's."""
+
+    def build() -> artifact.Artifact:
+        from ulna.compiler.models import Network
+
+        network = Network(read())
+        return cache.build(key, lambda pool: network.compiled(backends, pool, {}))
+
+    compiled, constants = cache.open_entry(key) or build()
+    return Model(compiled, host_for(backends, constants))
+
+
+def identity(backends: Iterable[Backend]) -> list[tuple[str, object, str | None]]:
+    """All that the backends' answers depend on."""
+    return [(backend.name, backend.options, backend.fingerprint()) for backend in backends]
+
+
+def _compiled(
+    source: Any, options: Mapping[str, Any], backends: Sequence[Backend]
+) -> tuple[CompiledModel, Host, ModelFile | bytes | Graph]:
+    if isinstance(source, Graph):
+        from ulna.compiler.intermediates import with_extra_outputs
+        from ulna.compiler.models import Network
+        from ulna.compiler.sources import fix_shapes
+
+        graph = fix_shapes(with_extra_outputs(lambda _: source, options["extra_outputs"]), options["shapes"])
+        compiled = Network(graph).compiled(backends, pool := ConstantPool(), options["carry"])
+        return compiled, host_for(backends, pool.constants()), source
+    entry = _Entry(source, options, backends)
+    (compiled, others), constants = entry.fetch() or entry.build()
+    if entry.path is None:
+        return compiled, host_for(backends, constants), entry.data
+    may_refit = compiled.optional_inputs or any(
+        spec.open_axes or str in map(type, spec.shape) for spec in compiled.inputs
+    )
+    file = ModelFile(entry.path, entry.stamp, reads_others=bool(others), keep_open=bool(may_refit))
+    return compiled, host_for(backends, constants), file
+
+
+class _Entry:
+    """A model's place in the cache. It holds the compiled model, and a digest of each other file that this read."""
+
+    def __init__(self, source: Any, options: Mapping[str, Any], backends: Sequence[Backend]) -> None:
+        self._options, self._backends = options, backends
+        self.path = Path(source) if isinstance(source, str | os.PathLike) and os.path.isfile(source) else None
+        if self.path:
+            with _reading(self.path):
+                self.stamp, self._digest = system.file_stamp(self.path), cache.content_digest(self.path)
+        elif type(source) is bytes:
+            self.data = source
+        else:
+            from ulna.compiler.sources import read_source
+
+            self.data = bytes(read_source(source)[0])
+        choices = [options[name] for name in ("shapes", "signature", "extra_outputs", "carry")]
+        settings = identity(backends)
+        self._key = cache.key(
+            cache.bytes_digest(self.data) if not self.path else self._digest,
+            repr((settings, choices, limits.in_force())),
+        )
+        self._is_cached = all(fingerprint is not None for _, _, fingerprint in settings)
+
+    def fetch(self) -> artifact.Artifact | None:
+        found = cache.open_entry(self._key) if self._is_cached else None
+        return found if found and self._digests(found.item[1]) == found.item[1] else None
+
+    def build(self) -> artifact.Artifact:
+        from ulna.compiler.models import Network
+        from ulna.compiler.sources import read_source
+        from ulna.formats.external import ExternalFiles
+
+        options, carry = self._options, self._options["carry"]
+        # What goes through an artifact keeps no view of the file, so the file need not be copied first.
+        external = ExternalFiles(self.path, mapped=self._is_cached)
+        data, _ = read_source(self.path or self.data)
+        with _without_collections():
+            network: Network = Network.read(
+                data, self.path, options["shapes"], options["signature"], options["extra_outputs"], external
+            )
+            others = self._digests(external.paths)
+            if not self._is_cached:
+                compiled = network.compiled(self._backends, pool := ConstantPool(), carry)
+                return artifact.Artifact((compiled, others), pool.constants())
+
+            def is_current() -> bool:
+                is_same = not self.path or cache.content_digest(self.path) == self._digest
+                return is_same and self._digests(external.paths) == others
+
+            return cache.build(
+                self._key, lambda pool: (network.compiled(self._backends, pool, carry), others), is_current
+            )
+
+    def _digests(self, locations: Iterable[str]) -> dict[str, str]:
+        digests = {}
+        for location in locations:
+            from ulna.formats.external import ExternalFiles
+
+            with _reading(path := ExternalFiles(self.path).resolve(location)):
+                digests[location] = cache.content_digest(path)
+        return digests
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    yield
+
+
+def _start_graph(graph: Graph, host: Host) -> Runner:
+    from ulna.compiler.pipelines import start_graph
+
+    return start_graph(graph, host)
+
+
+def _unpickle(source: Any, options: Mapping[str, Any]) -> Model:
+    return load(StoredGraph.from_stored_fields(source).graph if isinstance(source, dict) else source, **options)

@@ -9,9 +9,9 @@ from numbers import Integral
 from typing import Any
 
 from ulna import backends as backend_registry
-from ulna import system
 from ulna.backends import TUNING_LEVELS, Backend, Options
 from ulna.errors import Error, InputError
+from ulna.runtime.options import thread_count
 
 
 def backends_for(keywords: Mapping[str, Any]) -> list[Backend]:
@@ -33,7 +33,7 @@ def checked_options(threads: int | None, target: str, float16: bool) -> Options:
         raise Error(f'target must be the name of a processor, such as "cortex-a76", not {target!r}')
     if not isinstance(float16, bool):
         raise Error(f"float16 must be True or False, not {float16!r}")
-    return Options(_thread_count(threads), target, float16)
+    return Options(thread_count(threads), target, float16)
 
 
 def _with_device_options(options: Options, device: Any, tuning: Any, tuning_file: Any) -> Options:
@@ -45,14 +45,6 @@ def _with_device_options(options: Options, device: Any, tuning: Any, tuning_file
         raise Error(f"tuning_file must be a path, not {tuning_file!r}")
     path = None if tuning_file is None else os.path.abspath(tuning_file)
     return replace(options, device=device, tuning=tuning, tuning_file=path)
-
-
-def _thread_count(threads: int | None) -> int:
-    if threads is None:
-        return system.usable_cores()
-    if not isinstance(threads, Integral) or threads < 1:
-        raise Error(f"threads must be a positive integer, not {threads!r}")
-    return int(threads)
 
 
 def checked_names(names: Any) -> tuple[str, ...]:
@@ -69,3 +61,15 @@ def checked_shapes(shapes: Any) -> dict[str, tuple[int, ...]]:
     ):
         raise InputError(f"shapes must map input names to lists of sizes, not {shapes!r}")
     return {name: tuple(map(int, shape)) for name, shape in shapes.items()}
+
+
+def checked_carry(carry: Any) -> dict[str, str]:
+    if not isinstance(carry, Mapping) or not all(isinstance(name, str) for pair in carry.items() for name in pair):
+        raise InputError(f"carry must map the names of inputs to those of the outputs that feed them, not {carry!r}")
+    return dict(carry)
+
+
+def checked_signature(signature: Any) -> str | None:
+    if not isinstance(signature, str | None):
+        raise Error(f"signature must be a name, not {signature!r}")
+    return signature

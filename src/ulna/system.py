@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import errno
 import functools
 import math
 import mmap
@@ -10,6 +12,7 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from ulna.errors import UnsupportedError
 
@@ -33,6 +36,21 @@ def map_file(path: str | os.PathLike[str]) -> memoryview:
         if os.fstat(file.fileno()).st_size == 0:  # Empty files and pipes cannot be mapped.
             return memoryview(file.read())
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+class Stamp(NamedTuple):
+    """What the system says of a file. Any write changes it, but for the coarseness of the clock."""
+
+    device: int
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+
+def file_stamp(file: str | os.PathLike[str] | int) -> Stamp:
+    status = os.stat(file)
+    return Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def usable_cores() -> int:
@@ -121,13 +139,109 @@ def hardware_capabilities() -> tuple[int, int]:
     return lookup(16), lookup(26)
 
 
-def native_functions() -> list[int]:
-    """The addresses of POSIX's `sem_wait`, `sem_post`, `sched_yield` and `clock_gettime`, or their like."""
-    names = ("sem_wait", "sem_post", "sched_yield", "clock_gettime")
-    return [ctypes.cast(getattr(_libc(), name), ctypes.c_void_p).value or 0 for name in names]
+def processor_identity() -> str:
+    """Equal for machines that get the same code, and found without LLVM."""
+    lines = {line for line in _processor_lines() if line.startswith(("vendor_id", "model", "flags", "Features", "CPU"))}
+    return f"{architecture()} {hardware_capabilities()} {level_2_cache_bytes()} {sorted(lines)}"
 
 
-MONOTONIC_CLOCK = 1  # Linux's number for it, on every architecture.
+def processor_flags() -> set[str]:
+    """An x86 processor's extensions, by the kernel's names."""
+    return {flag for line in _processor_lines() if line.startswith("flags") for flag in line.split()}
+
+
+def _processor_lines() -> list[str]:
+    """Of the first few processors. Describing each takes the kernel a while."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", errors="replace") as file:
+        return file.read(4096).splitlines()[:-1]
+    return []
+
+
+def architecture() -> str:
+    """Of this process, which may be a 32-bit one under a 64-bit kernel."""
+    machine = os.uname().machine
+    return "armv7" if machine.startswith(("arm", "aarch64")) and sys.maxsize < 2**32 else machine
+
+
+def function_address(name: str) -> int:
+    """Of a function of Python, libc or libm."""
+    for library in (_libc(), ctypes.pythonapi):
+        if function := getattr(library, name, None):
+            return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return ctypes.cast(getattr(ctypes.CDLL("libm.so.6"), name), ctypes.c_void_p).value or 0
+
+
+class Pages:
+    """A mapping, which `numpy.asarray` shows as bytes. Unlike Python's own, it holds no file open."""
+
+    _HUGE_BYTES = 4 << 20
+
+    def __init__(self, size: int, protection: int, flags: int, descriptor: int) -> None:
+        self.address, self.size, self._unmap = 0, max(size, 1), _memory_calls().munmap
+        self._is_writable = bool(protection & mmap.PROT_WRITE)
+        self.address = self._checked(_memory_calls().mmap(None, self._fitting(size), protection, flags, descriptor, 0))
+
+    @classmethod
+    def blank(cls, size: int) -> Pages:
+        """Zeros, which cost nothing until they are touched."""
+        pages = cls(size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+        pages._prefer_huge_pages()
+        return pages
+
+    @classmethod
+    def of_file(cls, descriptor: int, size: int) -> Pages:
+        return cls(size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor)
+
+    def resize(self, size: int) -> None:
+        """The content stays and the address may change, without a copy. No array may be showing the pages."""
+        self.address = self._checked(_memory_calls().mremap(self.address, self.size, self._fitting(size), 1))
+        self.size = size
+        self._prefer_huge_pages()
+
+    def make_executable(self) -> None:
+        """And no longer writable. On Arm, Linux then also brings the instruction cache up to date."""
+        if _memory_calls().mprotect(self.address, self.size, mmap.PROT_READ | mmap.PROT_EXEC):
+            raise UnsupportedError(f"this system will not run generated code: {os.strerror(ctypes.get_errno())}")
+        self._is_writable = False
+
+    def _prefer_huge_pages(self) -> None:
+        if self.size >= self._HUGE_BYTES:
+            _memory_calls().madvise(self.address, self.size, mmap.MADV_HUGEPAGE)
+
+    @staticmethod
+    def _fitting(size: int) -> int:
+        if size > sys.maxsize:
+            raise MemoryError
+        return max(size, 1)
+
+    @staticmethod
+    def _checked(address: int) -> int:
+        if address != ctypes.c_size_t(-1).value:
+            return address
+        number = ctypes.get_errno()
+        raise MemoryError if number == errno.ENOMEM else OSError(number, os.strerror(number))
+
+    @property
+    def __array_interface__(self) -> dict[str, object]:
+        return {"version": 3, "typestr": "|u1", "shape": (self.size,), "data": (self.address, not self._is_writable)}
+
+    def __del__(self) -> None:
+        if self.address:
+            self._unmap(self.address, self.size)
+
+
+@functools.cache
+def _memory_calls() -> ctypes.CDLL:
+    library, size, integer = ctypes.CDLL(None, use_errno=True), ctypes.c_size_t, ctypes.c_int
+    library.mmap.argtypes = ctypes.c_void_p, size, integer, integer, integer, ctypes.c_long
+    library.mremap.argtypes = size, size, size, integer
+    library.mmap.restype = library.mremap.restype = size
+    library.munmap.argtypes = size, size
+    library.mprotect.argtypes = library.madvise.argtypes = size, size, integer
+    return library
+
+
+MONOTONIC_CLOCK, COARSE_CLOCK = 1, 6  # Linux's numbers for them, on every architecture.
 SEMAPHORE_BYTES = 32
 
 

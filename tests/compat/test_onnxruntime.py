@@ -129,9 +129,14 @@ def test_options_that_would_change_results_are_not_ignored_in_silence():
         options.add_session_config_entry("mlas.enable_gemm_fastmath_arm64_bfloat16", "1")
     with pytest.raises(drop_in.Fail, match="initializers"):
         options.add_initializer("k", drop_in.OrtValue.ortvalue_from_numpy(X[0]))
-    session = drop_in.InferenceSession(build("float[2] x, float[2] k", "y = Add(x, k)", k=X[0]).SerializeToString())
-    with pytest.raises(drop_in.InvalidArgument, match="cannot override"):
-        session.run(None, {"x": X[0], "k": X[1]})
+
+
+@pytest.mark.parametrize("module", [onnxruntime, drop_in])
+def test_an_initializer_may_be_overridden(module):
+    session = module.InferenceSession(build("float[2] x, float[2] k", "y = Add(x, k)", k=X[0]).SerializeToString())
+    assert [argument.name for argument in session.get_overridable_initializers()] == ["k"]
+    for feed, k in (({}, X[0]), ({"k": X[1]}, X[1]), ({"k": -X[1]}, -X[1]), ({}, X[0])):
+        np.testing.assert_array_equal(session.run(None, {"x": X[0]} | feed)[0], X[0] + k)
 
 
 @pytest.mark.parametrize("module", [onnxruntime, drop_in])

@@ -17,8 +17,9 @@ import ulna
 from support import ROOT
 from support.command_line import ulna_command
 from support.tflite_files import Layer, Tensor, constant, write
-from ulna import cache, loading, system
+from ulna import cache, system
 from ulna.backends.reference import ReferenceBackend
+from ulna.compiler.models import Network
 
 X = np.float32([[1, 2, 3]])
 
@@ -37,8 +38,8 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def compiles(monkeypatch):
     """Loads a `scaler`, checks what it computes, and tells whether that took a compilation."""
-    calls, compile_model = [], loading.compile_model
-    monkeypatch.setattr(loading, "compile_model", lambda *given: calls.append(1) or compile_model(*given))
+    calls, compile_model = [], Network.compiled
+    monkeypatch.setattr(Network, "compiled", lambda *given: calls.append(1) or compile_model(*given))
 
     def load(factor=2, source=None, **options):
         calls.clear()
@@ -71,7 +72,7 @@ def test_the_key_has_the_options_the_device_and_the_code(compiles, monkeypatch):
     assert not compiles(shapes={"x": (np.int64(2), 3)})
     monkeypatch.setattr(ReferenceBackend, "fingerprint", lambda _: "another device")
     assert compiles()
-    monkeypatch.setattr(cache, "_code_version", lambda: b"another version")
+    monkeypatch.setattr(cache, "_code_version", lambda: "another version")
     assert compiles()
 
 

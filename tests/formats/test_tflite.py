@@ -126,7 +126,7 @@ def test_a_late_parameter_may_change_between_runs():
     model = ulna.load(write(Layer("RESHAPE", [x, shape], [y])))
     for target in ([3, 4], [6, 2], [3, 4]):
         np.testing.assert_array_equal(model.run({"x": ramp(12), "shape": target})["y"], ramp(*target))
-    with pytest.raises(ulna.InputError, match="cannot reshape"):
+    with pytest.raises(ulna.InputError, match=r"RESHAPE .* does not take inputs of these sizes"):
         model.run({"x": ramp(12), "shape": [5, 5]})
 
 

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from ulna import ModelError
 from ulna.graph.dimensions import (
     UndecidableError,
+    WatchedName,
     assume_equal,
     bounds,
     broadcast,
     ceiling_divide,
-    collecting_assumptions,
     maximum,
     minimum,
     substitute,
@@ -68,8 +68,10 @@ def test_a_comparison_is_right_or_undecided(left, right, sizes):
     for compare in (operator.lt, operator.le, operator.gt, operator.ge):
         with contextlib.suppress(UndecidableError):
             assert compare(x, y) == compare(a, b)
-    with collecting_assumptions() as margins:
-        possible = assume_equal(x, y)
+    margins, watched = {}, {name: WatchedName(name) for name in NAMES}
+    for name in watched.values():
+        name.assumed = margins
+    possible = assume_equal(*(substitute(side, {name: symbol(watched[name]) for name in NAMES}) for side in (x, y)))
     assert (possible and all(substitute(margin, sizes) >= 0 for margin in margins)) == (a == b)
 
 

@@ -9,7 +9,7 @@ from support.onnx_files import assert_matches, build, imported, noise
 from ulna.compiler.sources import import_graph
 from ulna.lowering.fusion import fuse
 from ulna.lowering.lower import lower
-from ulna.lowering.primitives import tasks
+from ulna.lowering.routine import tasks
 from ulna.passes import optimize
 
 LOWEST = float(np.finfo(np.float32).min)

@@ -20,7 +20,7 @@ from support import ROOT, onnx_files
 from support.tflite_files import Layer, Tensor, constant, litert, options, write
 from ulna import builder as nn
 from ulna import forking
-from ulna.backends.cpu import threads as pool
+from ulna.runtime import workers as pool
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
 DIGITS = ROOT / "examples/digits.tflite"
@@ -136,8 +136,8 @@ def test_forks_while_other_threads_run_and_compile(network, thorough):
 
 def test_a_child_does_not_inherit_a_held_lock(network):
     lock, model = forking.new_lock(), ulna.load(network[0])
-    with lock, model._state_lock:
-        assert in_a_fork(lambda: not lock.locked() and not model._state_lock.locked())
+    with lock, model._lock:
+        assert in_a_fork(lambda: not lock.locked() and not model._lock.locked())
 
 
 def test_ctrl_c_stops_an_endless_loop(tmp_path):

@@ -30,14 +30,16 @@ struct model {
     int (*init)(void *);
     int (*run)(void *, const void *const *, void *const *);
     int (*share)(void *, const void *const *, void *const *, int);
+    int (*sized)(void *, const void *const *, const int64_t *const *, void *const *, int64_t *const *, int);
     size_t arena_bytes, input_count, output_count;
     const size_t *input_sizes, *output_sizes;
 };
-#define MODEL(name, NAME) {name##_init, name##_run, name##_run_shared, NAME##_ARENA_BYTES, NAME##_INPUT_COUNT, \\
-    NAME##_OUTPUT_COUNT, (const size_t[])NAME##_INPUT_SIZES, (const size_t[])NAME##_OUTPUT_SIZES}
+#define MODEL(name, NAME) {name##_init, name##_run, name##_run_shared, name##_run_sized, NAME##_ARENA_BYTES, \\
+    NAME##_INPUT_COUNT, NAME##_OUTPUT_COUNT, (const size_t[])NAME##_INPUT_SIZES, (const size_t[])NAME##_OUTPUT_SIZES}
 static const struct model models[] = {MODELS}, *model;
 static void *arena, *inputs[64], *outputs[64];
 static int threads;
+static int64_t given[64][8], found[64][8], *given_shapes[64], *found_shapes[64];
 
 /* Memory that is full of NaNs, and that ends where the process may not go. */
 static void *guarded(size_t size) {
@@ -52,11 +54,25 @@ static void *take_part(void *status) {
     return 0;
 }
 
-/* Each character of the script is a step: i initializes, 1 runs alone, and 2 to 9 share a run. */
+/* Each input comes as its bytes' count, eight extents and its content. */
+static int run_sized(void) {
+    for (size_t i = 0; i < 64; i++) given_shapes[i] = given[i], found_shapes[i] = found[i];
+    for (size_t i = 0; i < model->input_count; i++) {
+        int64_t size;
+        if (!fread(&size, 8, 1, stdin) || !fread(given[i], 64, 1, stdin)) exit(3);
+        inputs[i] = guarded((size_t)size);
+        if (size && !fread(inputs[i], (size_t)size, 1, stdin)) exit(3);
+    }
+    const int64_t *const *shapes = (const int64_t *const *)given_shapes;
+    return model->sized(arena, (const void *const *)inputs, shapes, outputs, found_shapes, 1);
+}
+
+/* Each character of the script is a step: i initializes, 1 runs alone, 2 to 9 share a run, and s gives sizes. */
 static int perform(char step) {
     pthread_t others[9];
     int statuses[9];
     if (step == 'i') return model->init(arena);
+    if (step == 's') return run_sized();
     for (size_t i = 0; i < model->input_count; i++)
         if (fread(inputs[i], 1, model->input_sizes[i], stdin) != model->input_sizes[i]) exit(3);
     for (size_t i = 0; i < model->output_count; i++) memset(outputs[i], 0xFF, model->output_sizes[i]);
@@ -76,8 +92,12 @@ int main(int count, char **arguments) {
         for (char *step = arguments[1]; *step; step++) {
             int status = perform(*step);
             fwrite(&status, sizeof status, 1, stdout);
-            for (size_t i = 0; *step != 'i' && i < model->output_count; i++)
+            for (size_t i = 0; *step != 'i' && i < model->output_count; i++) {
+                int64_t room = (int64_t)model->output_sizes[i];
+                fwrite(&room, 8, 1, stdout);
+                fwrite(found[i], 64, 1, stdout);
                 fwrite(outputs[i], 1, model->output_sizes[i], stdout);
+            }
             fflush(stdout);
         }
     }
@@ -129,6 +149,9 @@ class Machine:
         source = source.replace("MODELS", ", ".join(f"MODEL({name}, {name.upper()})" for name in names))
         self.build(folder, source, *(f"{name}.o" for name in names))
         arrays = [array for subject in subjects for feed in subject.feeds for array in feed.values()]
+        if "s" in script:
+            headers = [np.int64([array.nbytes, *array.shape, *[0] * (8 - array.ndim)]) for array in arrays]
+            arrays = [part for pair in zip(headers, arrays, strict=True) for part in pair]
         done = self.execute(folder, script, stdin=b"".join(array.tobytes() for array in arrays))
         remaining = memoryview(done.stdout)
 
@@ -138,9 +161,14 @@ class Machine:
             taken, remaining = remaining[: like.nbytes], remaining[like.nbytes :]
             return np.frombuffer(taken, like.dtype).reshape(like.shape)
 
+        def output(subject, like, step):
+            room, *extents = take(subject, np.zeros(9, np.int64))
+            shape = extents[: like.ndim] if step == "s" else like.shape
+            return np.ndarray(shape, like.dtype, take(subject, np.empty(room, np.uint8)))
+
         def outcome(subject, step):
             status = int(take(subject, np.int32(0)))
-            return status, {name: take(subject, like) for name, like in subject.outputs.items() if step != "i"}
+            return status, {name: output(subject, like, step) for name, like in subject.outputs.items() if step != "i"}
 
         outcomes = [[outcome(subject, step) for step in script] for subject in subjects]
         assert (done.returncode, len(remaining)) == (0, 0)

@@ -2,14 +2,15 @@
 
 import ctypes
 
-import llvmlite.binding as binding
 import numpy as np
 
-from ulna.backends.cpu import ir, llvm, targets
+from ulna.backends.cpu import targets
 from ulna.backends.cpu.kernels.dispatch import emit_kernel
 from ulna.backends.cpu.kernels.kernel import Location, Problem
+from ulna.backends.cpu.objects import image_of
 from ulna.backends.cpu.recipes import recipes_for
 from ulna.graph.dimensions import substitute
+from ulna.runtime.image import Library
 
 MARGIN, UNTOUCHED = 512, 0xA5
 
@@ -18,13 +19,8 @@ class CompiledKernel:
     def __init__(self, primitive, recipes=None):
         self.primitive, target = primitive, targets.host()
         self.kernel, self.extent = emit_kernel(primitive, recipes or recipes_for(target), by_rows=False)
-        code = llvm.compile_object(ir.module({"kernel": self.kernel}), *target.machine)
-        machine = binding.Target.from_default_triple().create_target_machine()
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
-        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
-        signature = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
-        self._function = signature(self._engine.get_function_address("kernel"))
+        self._library = Library(image_of({"kernel": self.kernel}, target))
+        self._function = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(self._library.addresses[0])
 
     def whole(self, sizes):
         return range(substitute(self.extent.rows, sizes)), range(self.extent.panels)
@@ -42,11 +38,10 @@ class CompiledKernel:
                 arrays[buffer] = blocks[buffer][MARGIN:-MARGIN].view(buffer.dtype)
                 if (content := contents.get(buffer, buffer.data)) is not None:
                     arrays[buffer][:] = content.ravel()
-            words += [list(blocks).index(buffer), MARGIN + substitute(argument.offset, sizes) * buffer.dtype.itemsize]
-        bases = np.array([block.ctypes.data for block in blocks.values()], np.uintp)
+            words += [arrays[buffer].ctypes.data + substitute(argument.offset, sizes) * buffer.dtype.itemsize]
         for rows, panels in shares or [self.whole(sizes)]:
             arguments = np.array([rows.start, rows.stop, panels.start, panels.stop, *words], np.int64)
-            assert self._function(arguments.ctypes.data, bases.ctypes.data) == 0
+            assert self._function(arguments.ctypes.data) == 0
         for block in blocks.values():
             assert (block[:MARGIN] == UNTOUCHED).all() and (block[-MARGIN:] == UNTOUCHED).all()
         return arrays[self.primitive.output.buffer]

@@ -12,7 +12,6 @@ import numpy as np
 from support import ROOT
 from support.cases import all_cases
 from ulna import Error, Quantization, backends
-from ulna.compiler import partition
 from ulna.compiler.sources import import_graph
 from ulna.formats.armnn.layers import MAPPINGS as ARMNN_LAYERS
 from ulna.formats.onnx.rows import ROWS as ONNX_ROWS
@@ -20,6 +19,7 @@ from ulna.formats.tflite.rows import ROWS as TFLITE_ROWS
 from ulna.graph import Element, Node, Operator, Value
 from ulna.lowering.context import RULES
 from ulna.ops.control import ControlFlow, Opaque
+from ulna.ops.extents import Measure
 from ulna.records import Record, transform
 
 PAGE = ROOT / "docs/operators.md"
@@ -79,7 +79,7 @@ def survey():
     answers, origins, retyped_already = defaultdict(lambda: defaultdict(set)), defaultdict(set), set()
     for case in all_cases():
         for node in nodes_of(import_graph(memoryview(case.model()), None, {}, None)):
-            if partition.is_steered_by_runtime(node):
+            if node.subgraphs or isinstance(node.operator, Opaque | Measure):
                 continue
             name, layers = node.operator.name, frozenset(source.operator for source in node.sources)
             for layer in layers:

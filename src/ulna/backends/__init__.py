@@ -78,8 +78,7 @@ class Backend(ABC):
     def compile(self, graph: Graph) -> Program:
         """Compile a stateless graph of supported nodes.
 
-        Symbolic sizes may be treated as numbers: after an `UndecidableError`, and for sizes that break
-        an assumption, the runtime asks again with a static graph.
+        After an `UndecidableError` from here or from `supports`, each run's sizes get a static graph of their own.
         """
 
     def restore(self, saved: Record) -> Program:
@@ -94,7 +93,7 @@ class Backend(ABC):
 
 
 _BUILT_IN = {
-    "cpu": ("ulna.backends.cpu", "CpuBackend"),
+    "cpu": ("ulna.backends.cpu.backend", "CpuBackend"),
     "opencl": ("ulna.backends.opencl", "OpenclBackend"),
     "reference": ("ulna.backends.reference", "ReferenceBackend"),
 }

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 
 from ulna import cache, limits, loading
 from ulna.backends import TUNING_LEVELS, Backend, Options, create
-from ulna.compiler.pipelines import compile_model
 from ulna.compiler.sources import read_source
 from ulna.errors import Error
 from ulna.formats import Shapes
 from ulna.graph import Graph
 from ulna.guard import guarded
+from ulna.loading import identity
 from ulna.options import backends_for
 from ulna.runtime import Model
 
@@ -43,13 +43,9 @@ class Settings:
     def load_part(self, data: bytes, part: object, translate: Callable[[], Graph]) -> Model:
         """Load a graph that is not the whole file. `data` and the `repr` of `part` must determine it."""
         backends = self.create_backends()
-        compiled = remembered(data, (part, identity(backends)), lambda: compile_model(translate(), backends))
-        return Model(compiled, backends)
-
-
-def identity(backends: Iterable[Backend]) -> list[tuple[str, Options, str | None]]:
-    """All that the backends' answers depend on."""
-    return [(backend.name, backend.options, backend.fingerprint()) for backend in backends]
+        key = cache.key(memoryview(data), repr((part, identity(backends), limits.in_force())))
+        with guarded("load"):
+            return loading.load_graph(key, translate, backends)
 
 
 @guarded("load")

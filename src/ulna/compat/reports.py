@@ -12,17 +12,16 @@ from typing import Any, NamedTuple
 
 from ulna.compat.engine import ARMNN_NAMES, Settings
 from ulna.compiler.partition import sources
-from ulna.compiler.pipelines import Compiler, compile_model
+from ulna.compiler.pipelines import Compiler
 from ulna.errors import Error
 from ulna.graph import Graph, Value
 from ulna.insight.layers import Imported, label
 from ulna.insight.profiling import elapsed_shares
-from ulna.insight.recording import Recording, RecordingBackend
+from ulna.insight.recording import Recording, recorded_twin
 from ulna.insight.watching import LayerOutput
-from ulna.options import backends_for
+from ulna.loading import origin_of
 from ulna.records import Array
 from ulna.runtime import Model
-from ulna.runtime.model import origin_of
 from ulna.text import printable
 
 _WORKLOAD_PREFIXES = {"reference": "Ref", "cpu": "Neon", "opencl": "Cl"}
@@ -74,8 +73,7 @@ class Timings:
         if not (missing := len(self.microseconds) - len(self._recordings)):
             return
         origin, recordings = origin_of(self._model), [Recording()]
-        backends = [RecordingBackend(backend, recordings) for backend in backends_for(origin.options)]
-        with Model(compile_model(Imported.again(origin).graph, backends), backends) as twin:
+        with recorded_twin(Imported.again(origin).graph, origin, recordings) as twin:
             for _ in range(missing):
                 recordings.append(Recording())
                 twin.run(self._inputs)
@@ -114,9 +112,9 @@ def debug_lines() -> Callable[[LayerOutput], str]:
 
 def write_dot(path: Any, graph: Graph, settings: Settings) -> None:
     """The graph after the passes. A layer that no backend takes is drawn with none."""
-    (compiler := Compiler(settings.create_backends())).prepare(graph)
+    compiler = Compiler(graph, settings.create_backends())
     header = ["digraph Optimized {", 'node [shape="record"];', 'edge [fontsize=8 fontcolor="blue"];']
-    text = "\n    ".join([*header, *_statements(compiler.optimized[graph], compiler)]) + "\n}\n"
+    text = "\n    ".join([*header, *_statements(compiler.graph, compiler)]) + "\n}\n"
     try:
         Path(path).write_text(text, encoding="utf-8")
     except OSError as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ulna.compiler.partition import Assignment, is_steered_by_runtime, partition
+from ulna.compiler.partition import Assignment, assign, partition
 from ulna.graph import Graph, Node
 from ulna.ops.attention import Attention
 from ulna.ops.linear import SumOfProducts
@@ -24,9 +24,9 @@ def dissolve_islands(graph: Graph, assignments: dict[Node, Assignment], measured
             and device
             and device.has_own_memory
             and host is next_host is not device
-            and not any(is_steered_by_runtime(group[0]) for group in (before, island, after))
+            and not any(assignments[group[0]].is_alone for group in (before, island, after))
             and _is_cheap(island)
-            and all(map(host.supports, island))
+            and all(assign(node, [host]) == Assignment(host) for node in island)
         ):
             reason = device.name, f"it is too little work to be worth leaving {host.name} for"
             assignments |= {node: Assignment(host, (*assignments[node].declined, reason)) for node in island}

@@ -1,49 +1,32 @@
-"""What keeps a graph from being one native program with fixed sizes, as an export must be."""
+"""What keeps a graph from being one native program, as an export and a compiled file must be."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from ulna.compiler import partition
-from ulna.errors import InputError, UnsupportedError
-from ulna.graph import Graph, Node
-from ulna.graph.dimensions import UndecidableError, collecting_assumptions
+from ulna.backends import Options
+from ulna.backends.cpu import selection, targets
+from ulna.backends.cpu.backend import CpuBackend
+from ulna.compiler.pipelines import Compiler
+from ulna.graph import Graph
+from ulna.graph.footprint import check_limits
 from ulna.graph.refusals import refusal
-from ulna.lowering.lower import lower_alone
-from ulna.ops.control import ControlFlow, Deferred, Opaque
-from ulna.runtime.model import describe
 
 
-def require_exportable(graph: Graph) -> None:
-    """Raise one error that lists every input without a size, or else every layer in the way."""
-    if varying := [describe(value.name, value.type) for value in graph.inputs if not value.type.is_static]:
-        raise InputError(
-            "an exported model has fixed sizes, so give a shape (--shape NAME=1,2,3) for "
-            + " and ".join(map(str, varying))
-        )
-    if refused := list(_obstacles(graph)):
-        raise refusal("cannot be exported", refused)
+def native_backend(options: Options) -> CpuBackend:
+    """For any target, whether or not this machine can run its code."""
+    backend = CpuBackend(options)
+    is_own = options.target == targets.NATIVE
+    vars(backend)["target"] = selection.runnable(options.target) if is_own else targets.named(options.target)
+    return backend
 
 
-def _obstacles(graph: Graph) -> Iterator[tuple[Node, str]]:
-    measured = partition.measured_symbols(graph, set())
-    for node in graph.nodes:
-        if reason := _reason(node) or (node in measured and "the size of its result depends on data"):
-            yield node, reason
-        for subgraph in node.subgraphs:
-            yield from _obstacles(subgraph)
-
-
-def _reason(node: Node) -> str | None:
-    if isinstance(node.operator, Deferred):
-        return f"it is translated at run time: {node.operator.reason}"
-    if isinstance(node.operator, Opaque):
-        return node.operator.reason
-    try:
-        with collecting_assumptions():
-            lower_alone(node)
-    except UndecidableError:
-        return None  # The layer whose size depends on data is listed.
-    except UnsupportedError as error:
-        return "its branches or loops are steered from Python" if isinstance(node.operator, ControlFlow) else str(error)
-    return None
+def wholly_native(graph: Graph, backend: CpuBackend, verb: str) -> Compiler:
+    """A compiler that has lowered all of the graph, or else one error that lists every layer in the way."""
+    check_limits(graph)
+    compiler = Compiler(graph, [backend])
+    if compiler.routine is None:
+        reasons = {
+            node: a.late or "".join(reason for _, reason in a.declined) for node, a in compiler.assignments.items()
+        }
+        refused = [(node, reason) for node, reason in reasons.items() if reason]
+        raise refusal(f"cannot be {verb}", refused or [(node, "it is too large for kernels") for node in reasons])
+    return compiler

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ulna.backends import Backend
-from ulna.graph import Graph, Node, Source, Symbolic, Value
+from ulna.backends import Backend, Support
+from ulna.backends.cpu.backend import CpuBackend
+from ulna.graph import Graph, Node, Source, Value
+from ulna.graph.dimensions import UndecidableError, symbols_in
 from ulna.graph.refusals import refusal
 from ulna.ops.control import ControlFlow, Deferred, Opaque
 from ulna.ops.extents import Measure
@@ -21,21 +23,40 @@ class Assignment:
 
     backend: Backend | None
     declined: tuple[tuple[str, str], ...] = ()
+    is_hosted: bool = False
+    """Python runs the node itself, and the pipelines of its subgraphs."""
+    late: str | None = None
+    """Why it can be compiled only during a run, if that is so."""
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether the node is a stage by itself."""
+        return self.is_hosted or bool(self.late)
+
+    @property
+    def is_native(self) -> bool:
+        return isinstance(self.backend, CpuBackend) and not self.is_alone
 
 
-def is_steered_by_runtime(node: Node) -> bool:
-    """Such a node computes nothing itself. Its subgraphs, or its late layers, are placed in their turn."""
-    return isinstance(node.operator, ControlFlow | Deferred | Measure)
-
-
-def assign(node: Node, backends: Sequence[Backend]) -> Assignment:
-    if is_steered_by_runtime(node):
-        return Assignment(backends[0])
+def assign(node: Node, backends: Sequence[Backend], inner: Iterable[Assignment] = ()) -> Assignment:
+    """`inner` are the assignments of the nodes in its subgraphs."""
+    if isinstance(node.operator, Deferred):
+        return Assignment(backends[0], late=node.operator.reason)
     if isinstance(node.operator, Opaque):
         return Assignment(None, tuple((backend.name, node.operator.reason) for backend in backends))
+    if isinstance(node.operator, ControlFlow | Measure):
+        cpu = next((backend for backend in backends if isinstance(backend, CpuBackend)), None)
+        is_native = cpu and all(assignment.is_native for assignment in inner)
+        return Assignment(cpu) if is_native else Assignment(backends[0], is_hosted=True)
     declined: list[tuple[str, str]] = []
     for backend in backends:
-        if support := backend.supports(node):
+        try:
+            support = backend.supports(node)
+        except UndecidableError as error:
+            if symbols_of(node.operands) or node.symbols - symbols_of(node.outputs):
+                return Assignment(backend, tuple(declined), late=f"{node} needs its sizes to be compiled: {error}")
+            support = Support(str(error))
+        if support:
             return Assignment(backend, tuple(declined))
         declined.append((backend.name, str(support.reason)))
     return Assignment(None, tuple(declined))
@@ -63,16 +84,23 @@ def placement(nodes: Sequence[Node], assignments: dict[Node, Assignment]) -> lis
     """One entry for each layer of the model, or several for a layer that is split between backends."""
     entries = {
         (source, backend.name): Placement(source.name, source.operator, backend.name, assignments[node].declined)
-        for node in nodes
+        for node in all_nodes(nodes)
         for source in sources(node)
         if (backend := assignments[node].backend)
     }
     return list(entries.values())
 
 
-def symbols_of(values: Sequence[Value]) -> set[str]:
-    extents = [extent for value in values for extent in value.shape if isinstance(extent, Symbolic)]
-    return set().union(*(extent.symbols for extent in extents))
+def all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Each, and then those of its subgraphs."""
+    for node in nodes:
+        yield node
+        for subgraph in node.subgraphs:
+            yield from all_nodes(subgraph.nodes)
+
+
+def symbols_of(values: Iterable[Value]) -> set[str]:
+    return symbols_in(*(value.shape for value in values))
 
 
 def measured_symbols(graph: Graph, given: set[str]) -> dict[Node, set[str]]:
@@ -93,7 +121,7 @@ def partition(
 ) -> Iterator[list[Node]]:
     """Groups of nodes for one backend each, in an order in which they can run.
 
-    A node that needs a size which depends on data starts after the partition that measures it.
+    A node that needs a size which depends on data starts after the partition that measures it, unless both are native.
     """
     measured_by = {name: node for node, names in measured.items() for name in names}
     followers: dict[Node, list[Node]] = defaultdict(list)
@@ -109,7 +137,7 @@ def partition(
     ready: dict[Backend | Node | None, list[tuple[int, Node]]] = defaultdict(list)
 
     def offer(node: Node) -> None:
-        queue = ready[node if is_steered_by_runtime(node) else assignments[node].backend]
+        queue = ready[node if assignments[node].is_alone else assignments[node].backend]
         heapq.heappush(queue, (node.serial_number, node))
 
     def finish(node: Node) -> None:
@@ -126,10 +154,10 @@ def partition(
         group = []
         while ready[owner]:
             group.append(node := heapq.heappop(ready[owner])[1])
-            if node not in measured:
+            if node not in measured or assignments[node].is_native:
                 finish(node)
         del ready[owner]
         for node in group:
-            if node in measured:
+            if node in measured and not assignments[node].is_native:
                 finish(node)
         yield group

@@ -4,117 +4,153 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from ulna.backends import Backend, BackendError
+from ulna.backends.cpu.backend import CpuBackend
 from ulna.compiler import partition
 from ulna.compiler.islands import dissolve_islands
-from ulna.compiler.partition import Assignment
-from ulna.compiler.stages import Compiled, Resumed, Sealed, Steered, Work
-from ulna.errors import ModelError
-from ulna.graph import Graph, Node, Value
-from ulna.graph.dimensions import UndecidableError, collecting_assumptions
+from ulna.compiler.partition import Assignment, all_nodes, symbols_of
+from ulna.compiler.stages import Delegated, Hosted, Late, StoredGraph
+from ulna.graph import Element, Graph, Node, Symbolic, Value, placeholder
+from ulna.graph.dimensions import UndecidableError, symbol
 from ulna.graph.footprint import check_limits
-from ulna.graph.rewrite import copy_nodes
-from ulna.ops.control import Deferred
+from ulna.graph.rewrite import copy_nodes, rewrite
+from ulna.lowering.routine import Routine
 from ulna.passes import optimize
-from ulna.runtime.model import CompiledModel, describe
-from ulna.runtime.pipeline import Pipeline, Stage
+from ulna.records import transform
+from ulna.runtime.artifact import ConstantPool
+from ulna.runtime.pipeline import Host, Pipeline, Placement, Runner, Stage, Work
 
 
-def compile_graph(graph: Graph, backends: Sequence[Backend]) -> Pipeline:
+def compile_graph(graph: Graph, backends: Sequence[Backend], pool: ConstantPool) -> tuple[Pipeline, list[Placement]]:
     try:
-        return placed(graph, backends).pipeline(graph, set())
+        compiler = placed(graph, backends)
+        return compiler.pipeline(pool), compiler.placement()
     except BackendError:  # That backend now declines every node.
-        return compile_graph(graph, backends)
+        return compile_graph(graph, backends, pool)
+
+
+def start_graph(graph: Graph, host: Host) -> Runner:
+    """Compile a graph in memory, on the host's backends."""
+    pipeline, _ = compile_graph(graph, host.backends, pool := ConstantPool())
+    return pipeline.start(host._replace(constants=pool.constants()))
 
 
 def placed(graph: Graph, backends: Sequence[Backend]) -> Compiler:
     """A compiler that has a backend for every node, or else `UnsupportedError`."""
     check_limits(graph)
-    compiler = Compiler(backends)
-    compiler.prepare(graph)
+    compiler = Compiler(graph, backends)
     partition.require_supported(compiler.assignments)
     return compiler
 
 
 class Compiler:
-    """Works in two rounds, so that no code is generated before every unsupported layer has been seen."""
+    """Making it optimizes the graph and gives each node a backend, so every refusal is known before any code is."""
 
-    def __init__(self, backends: Sequence[Backend]) -> None:
+    def __init__(self, graph: Graph, backends: Sequence[Backend]) -> None:
         self.backends = backends
-        self.optimized: dict[Graph, Graph] = {}
+        self.graph = _optimized(graph)
         self.assignments: dict[Node, Assignment] = {}
+        self._stateless = Graph(self.graph.arguments, self.graph.results)
+        first = backends[0]
+        self.routine: Routine | None = first.lowered(self._stateless) if isinstance(first, CpuBackend) else None
+        """The whole graph, lowered, if it is all for the cpu backend."""
+        if self.routine is None:
+            self._assign(self.graph)
+        else:
+            self.assignments = dict.fromkeys(all_nodes(self.graph.nodes), Assignment(first))
 
-    def prepare(self, graph: Graph) -> None:
-        """Optimize the graph and its subgraphs, and give each node a backend."""
-        if graph not in self.optimized:
-            self.optimized[graph] = optimize(graph)
-            for node in self.optimized[graph].nodes:
-                self.assignments[node] = partition.assign(node, self.backends)
-                for subgraph in node.subgraphs:
-                    self.prepare(subgraph)
+    def _assign(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            self.assignments[node] = Assignment(None)  # Refusals are listed in the graph's order.
+            for subgraph in node.subgraphs:
+                self._assign(subgraph)
+            inner = [self.assignments[other] for subgraph in node.subgraphs for other in subgraph.nodes]
+            self.assignments[node] = partition.assign(node, self.backends, inner)
 
-    def pipeline(self, original: Graph, given: set[str]) -> Pipeline:
+    def placement(self) -> list[Placement]:
+        return partition.placement(self.graph.nodes, self.assignments)
+
+    def pipeline(self, pool: ConstantPool) -> Pipeline:
+        if self.routine is None:
+            return self._pipeline(self.graph, set(), pool)
+        graph, backend = self._stateless, self.backends[0]
+        assert isinstance(backend, CpuBackend)
+        inputs, outputs = len(graph.inputs), len(graph.outputs)
+        results = tuple(range(inputs, inputs + outputs))
+        return Pipeline(
+            None, (), (), (Stage(backend.plan(graph, pool, self.routine), tuple(range(inputs)), results),), results
+        )
+
+    def _pipeline(self, graph: Graph, given: set[str], pool: ConstantPool) -> Pipeline:
         """`given` are the symbols that an enclosing graph has values for."""
-        graph = self.optimized[original]
         constants = {value: value.data for value in graph.results if value.data is not None}
         slots = {value: slot for slot, value in enumerate((*graph.arguments, *constants))}
         measured = partition.measured_symbols(graph, given)
         dissolve_islands(graph, self.assignments, measured)
-        known = given | partition.symbols_of(graph.arguments)
+        known = given | symbols_of(graph.arguments)
         result_positions = {value: position for position, value in enumerate(graph.results)}
-        stages, placement = [], []
+        stages = []
         for nodes in partition.partition(graph, self.assignments, measured):
             reads = Counter(value for node in nodes for value in node.operands)
             inputs = sorted((value for value in reads if value in slots and value.data is None), key=slots.__getitem__)
             outputs = [value for node in nodes for value in node.outputs]
-            if not partition.is_steered_by_runtime(nodes[0]):
+            if not self.assignments[nodes[0]].is_alone:
                 outputs = [value for value in outputs if graph.uses[value] > reads[value] or value.producer in measured]
                 outputs.sort(key=lambda value: result_positions.get(value, -1))
-            work = self._work(nodes, inputs, outputs, known)
+            work = self._work(nodes, inputs, outputs, known, pool)
             known = known.union(*(measured.get(node, ()) for node in nodes))
             slots |= {value: len(slots) + index for index, value in enumerate(outputs)}
             reading, writing = (tuple(slots[value] for value in values) for values in (inputs, outputs))
             stages.append(Stage(work, reading, writing, tuple(value.type for value in outputs)))
-            placement += partition.placement(nodes, self.assignments)
-            if isinstance(work, Steered):
-                placement += [entry for pipeline in work.pipelines for entry in pipeline.placement]
-        types, results = (
+        return Pipeline(
             tuple(value.type for value in graph.arguments),
-            tuple(slots[v] for v in graph.results),
+            tuple(position for position, value in enumerate(graph.arguments) if not graph.uses[value]),
+            tuple(constants.values()),
+            tuple(stages),
+            tuple(slots[value] for value in graph.results),
         )
-        return Pipeline(types, tuple(constants.values()), tuple(stages), results, tuple(placement))
 
-    def _work(self, nodes: list[Node], inputs: list[Value], outputs: list[Value], known: set[str]) -> Work:
+    def _work(
+        self, nodes: list[Node], inputs: list[Value], outputs: list[Value], known: set[str], pool: ConstantPool
+    ) -> Work:
         copies: dict[Value | None, Value] = {value: Value(value.type, value.name, value.index) for value in inputs}
-        with collecting_assumptions() as assumptions:
-            copy_nodes(nodes, copies)
-            subgraph = Graph([copies[value] for value in inputs], [copies[value] for value in outputs])
-            first, backend = nodes[0], self.assignments[nodes[0]].backend
-            if isinstance(first.operator, Deferred):
-                return Resumed(Sealed(subgraph))
-            if partition.is_steered_by_runtime(first):
-                return Steered(Sealed(subgraph), tuple(self.pipeline(inner, known) for inner in first.subgraphs))
-            assert backend
-            symbols = partition.symbols_of(inputs).union(*(node.symbols for node in nodes)) & known
-            try:
-                program = backend.compile(subgraph)
-            except UndecidableError:
-                return Compiled(backend.name, None, Sealed(subgraph), tuple(sorted(symbols)), None)
-        saved = program.save()
-        sealed = Sealed(subgraph) if symbols or not saved else None
-        checks = tuple(margin for margin in assumptions if margin.symbols <= symbols)
-        return Compiled(backend.name, saved, sealed, tuple(sorted(symbols)), checks, program)
+        copy_nodes(nodes, copies)
+        subgraph = Graph([copies[value] for value in inputs], [copies[value] for value in outputs])
+        first, assignment = nodes[0], self.assignments[nodes[0]]
+        backend = assignment.backend
+        assert backend
+        mentioned = symbols_of(inputs).union(
+            *(n.symbols | symbols_of((*n.operands, *n.outputs)) for n in all_nodes(nodes))
+        )
+        symbols = tuple(sorted(mentioned & known))
+        if assignment.is_hosted:
+            return Hosted(StoredGraph(subgraph), tuple(self._pipeline(inner, known, pool) for inner in first.subgraphs))
+        if assignment.late:
+            return Late(StoredGraph(subgraph), backend.name, symbols, assignment.late)
+        if isinstance(backend, CpuBackend):
+            shown = {extent.name for value in inputs for extent in value.shape if isinstance(extent, Symbolic)}
+            given = tuple(name for name in symbols if name not in shown)
+            carriers = [placeholder(Element(np.dtype(np.int64)).of_shape((symbol(name), 0))) for name in given]
+            return replace(backend.plan(Graph([*subgraph.inputs, *carriers], subgraph.outputs), pool), given=given)
+        try:
+            program = backend.compile(subgraph)
+        except UndecidableError as error:
+            return Late(StoredGraph(subgraph), backend.name, symbols, f"{first} is on {backend.name}, and {error}")
+        return Delegated(backend.name, program.save(), StoredGraph(subgraph), symbols, program)
 
 
-def compile_model(graph: Graph, backends: Sequence[Backend]) -> CompiledModel:
-    names = [value.name for value in graph.inputs]
-    if len(set(names)) < len(names):
-        raise ModelError(f"the model's inputs do not have distinct names: {names}")
-    return CompiledModel(
-        tuple(describe(value.name, value.type) for value in graph.inputs),
-        tuple(describe(name, value.type) for name, value in zip(graph.output_names, graph.outputs, strict=True)),
-        tuple(state.initial for state in graph.states),
-        compile_graph(graph, backends),
-        entropy=tuple(position for position, state in enumerate(graph.states) if state.is_entropy),
-    )
+def _optimized(graph: Graph) -> Graph:
+    """With its subgraphs."""
+
+    def with_optimized_subgraphs(node: Node, _: object) -> Sequence[Value] | None:
+        if not node.subgraphs:
+            return None
+        operator = transform(node.operator, Graph, _optimized)
+        return Node(operator, node.inputs, [value.type for value in node.outputs], node.sources).outputs
+
+    graph = optimize(graph)
+    return rewrite(graph, with_optimized_subgraphs) if any(node.subgraphs for node in graph.nodes) else graph

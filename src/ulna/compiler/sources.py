@@ -17,9 +17,11 @@ from ulna.formats import Shapes
 from ulna.formats.external import ExternalFiles
 from ulna.formats.listing import Listing
 from ulna.graph import Dimension, Graph, Symbolic
+from ulna.graph.axis_names import hint
 from ulna.graph.metadata import Metadata, PostProcess
 from ulna.graph.rewrite import specialize
 from ulna.guard import guarded
+from ulna.options import checked_signature
 
 
 def read_source(source: Any) -> tuple[memoryview, Path | None]:
@@ -89,11 +91,11 @@ def read_graph(
     listing: Listing | None = None,
 ) -> Graph:
     """The graph as its importer leaves it. Pass `external` to learn which other files were read."""
-    if not isinstance(signature, str | None):
-        raise Error(f"signature must be a name, not {signature!r}")
+    checked_signature(signature)
     # The graph's constants share memory with what it was read from. A copy keeps them whole if the file
     # is overwritten while the model is in use, which cannot happen to one that nobody may write.
-    if not isinstance(data.obj, bytes) and not (path and not path.stat().st_mode & 0o222):
+    is_borrowed = external and external.mapped
+    if not (isinstance(data.obj, bytes) or is_borrowed or (path and not path.stat().st_mode & 0o222)):
         data = memoryview(bytes(data))
     importer = formats.importer(formats.identify(data))
     return importer.read(
@@ -109,11 +111,13 @@ def fix_shapes(graph: Graph, shapes: Shapes) -> Graph:
     for name, shape in shapes.items():
         if name not in inputs:
             raise InputError(f"there is no input {name!r} to give a shape; the inputs are {list(inputs)}")
-        own = inputs[name].shape
+        own, before = inputs[name].shape, dict(sizes)
         fixed = [
             sizes.setdefault(str(extent), size) if isinstance(extent, Symbolic) else extent
             for extent, size in zip(own, shape, strict=False)
         ]
         if len(own) != len(shape) or fixed != list(shape):
-            raise InputError(f"the input {name!r} of shape {list(own)} cannot take the shape {list(shape)}")
+            bound = ", ".join(f"{hint(name)} = {size}" for name, size in before.items() if name in map(str, own))
+            problem = f"the input {name!r} of shape {list(own)} cannot take the shape {list(shape)}"
+            raise InputError(f"{problem}, where {bound}" if bound else problem)
     return specialize(graph, sizes) if sizes else graph

@@ -1,32 +1,28 @@
-"""The three kinds of work in a pipeline: a backend's program, control flow, and layers translated late."""
+"""The stages that are not native code: another backend's program, control flow around such, and late layers."""
 
 from __future__ import annotations
 
-import functools
 import importlib
 import json
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from ulna import formats
-from ulna.backends import Backend, Program
+from ulna.backends import Program
 from ulna.errors import InputError, ModelError
 from ulna.forking import cached_property
-from ulna.graph import Graph, Node, Symbolic, Value
+from ulna.graph import Graph, Node, Value
 from ulna.graph.dimensions import Sizes, substitute
 from ulna.graph.rewrite import specialize
 from ulna.guard import guarded
 from ulna.records import Array, Record, decode, encode
-from ulna.runtime.pipeline import Pipeline, Runner
+from ulna.runtime.pipeline import Host, Pipeline, Runner, Work
+from ulna.runtime.variants import Variants
 
-SPECIALIZATIONS_KEPT = 16
 
-
-class Sealed(Record):
+class StoredGraph(Record):
     """A graph that is decoded only if it is needed, since that imports every operator."""
 
     def __init__(self, graph: Graph | None, text: str = "", arrays: Sequence[Array] = ()) -> None:
@@ -46,80 +42,47 @@ class Sealed(Record):
         return cls(None, **fields)
 
 
-class Work(Record):
-    owns_outputs: ClassVar[bool] = True
-    """Whether the arrays that it returns are always new."""
-
-    def start(self, backends: Sequence[Backend]) -> Runner:
-        raise NotImplementedError
-
-
 @dataclass(eq=False)
-class Compiled(Work):
-    """A partition on one backend."""
+class Delegated(Work):
+    """A partition on a backend other than `cpu`."""
 
     backend: str
     saved: Record | None
-    subgraph: Sealed | None
-    """Kept if the program cannot be saved, or may have to be specialized."""
+    subgraph: StoredGraph | None
+    """Stored only if the program cannot be."""
     symbols: tuple[str, ...]
-    assumptions: tuple[Symbolic, ...] | None
-    """The program serves the sizes that make all of these at least zero. None means that there is no program."""
     program: Program | None = field(default=None, repr=False)
 
     def stored_fields(self) -> dict[str, Any]:
-        return super().stored_fields() | {"program": None}
+        return super().stored_fields() | {"program": None, "subgraph": None if self.saved else self.subgraph}
 
-    def start(self, backends: Sequence[Backend]) -> Runner:
-        backend = next(backend for backend in backends if backend.name == self.backend)
-        program, assumptions, subgraph = self.program, self.assumptions, self.subgraph
-        if not program and assumptions is not None:
-            assert self.saved or subgraph
-            program = backend.restore(self.saved) if self.saved else backend.compile(subgraph.graph)  # type: ignore[union-attr]
-        if program and not self.symbols:
-            return program.run
-
-        @functools.lru_cache(SPECIALIZATIONS_KEPT)
-        def runner_for(known: tuple[tuple[str, int], ...]) -> Runner:
-            sizes = dict(known)
-            general = program and all(sizes.values())
-            if program and general and all(substitute(margin, sizes) >= 0 for margin in assumptions or ()):
-                return program.run
-            assert subgraph
-            try:
-                with guarded("compile"):
-                    from ulna.compiler.pipelines import compile_graph
-
-                    # The backend may decline at these sizes what it took in general, which leaves it to the next.
-                    remaining = backends[backends.index(backend) :]
-                    return compile_graph(specialize(subgraph.graph, sizes), remaining).start(remaining)
-            except ModelError as error:
-                raise InputError(f"the model does not take inputs of these sizes: {error}") from error
-
-        def run(inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
-            known = tuple([(name, sizes[name]) for name in self.symbols])
-            return runner_for(known)(inputs, dict(known))
-
-        return run
+    def start(self, host: Host) -> Runner:
+        backend = next(backend for backend in host.backends if backend.name == self.backend)
+        if self.program or self.saved:
+            program = self.program or backend.restore(self.saved)
+        else:
+            assert self.subgraph
+            program = backend.compile(self.subgraph.graph)
+        return lambda inputs, sizes: program.run(inputs, {name: sizes[name] for name in self.symbols})
 
 
 @dataclass(frozen=True)
-class Steered(Work):
-    """A `ControlFlow` node, with a pipeline for each of its subgraphs."""
+class Hosted(Work):
+    """A branch or loop that cannot be native, since some layers inside it are not. Each subgraph has a pipeline."""
 
     owns_outputs: ClassVar[bool] = False
-    node: Sealed
+    node: StoredGraph
     pipelines: tuple[Pipeline, ...]
 
-    def start(self, backends: Sequence[Backend]) -> Runner:
+    def start(self, host: Host) -> Runner:
         (node,) = self.node.graph.nodes
         pairs = zip(node.subgraphs, self.pipelines, strict=True)
-        runners = {subgraph: pipeline.start(backends) for subgraph, pipeline in pairs}
-        steer = getattr(node.operator, "steer", lambda _, arrays: node.evaluate(arrays))
+        runners = {subgraph: pipeline.start(host) for subgraph, pipeline in pairs}
+        direct = getattr(node.operator, "direct", lambda _, arrays: node.evaluate(arrays))
 
         def run(inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
             operands = _operands(self.node.graph, node, inputs)
-            results = steer(lambda subgraph, arrays: runners[subgraph](arrays, sizes), operands)
+            results = direct(lambda subgraph, arrays: runners[subgraph](arrays, sizes), operands)
             pairs = zip(results, node.outputs, strict=True)
             return [array if array.size else _empty(array, value, sizes) for array, value in pairs]
 
@@ -127,46 +90,59 @@ class Steered(Work):
 
 
 @dataclass(frozen=True)
-class Resumed(Work):
-    """A `Deferred` node. It is compiled for each set of shapes, and of the values that its importer reads."""
+class Late(Work):
+    """Layers that compile only for known sizes, or that their importer put off until it could see their inputs."""
 
-    node: Sealed
+    subgraph: StoredGraph
+    backend: str
+    symbols: tuple[str, ...]
+    cause: str
 
-    def start(self, backends: Sequence[Backend]) -> Runner:
-        recent: deque[tuple[list[tuple[int, ...]], dict[int, bytes], Runner]] = deque(maxlen=SPECIALIZATIONS_KEPT)
+    def start(self, host: Host) -> Runner:
+        variants: Variants[Runner] = Variants()
 
         def run(inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
-            shapes = [array.shape for array in inputs]
-            for other_shapes, values, runner in recent.copy():
-                if shapes == other_shapes and all(inputs[i].tobytes() == data for i, data in values.items()):
-                    return runner(inputs, {})
-            with guarded("compile"):
-                values, runner = self._compile(inputs, backends)
-            recent.appendleft((shapes, values, runner))
-            return runner(inputs, {})
+            known = {name: sizes[name] for name in self.symbols}
+            key = *(array.shape for array in inputs), *known.values()
+            return variants.get(key, inputs, lambda: self._compile(inputs, known, host), self.cause)(inputs, {})
 
         return run
 
-    def _compile(self, inputs: Sequence[Array], backends: Sequence[Backend]) -> tuple[dict[int, bytes], Runner]:
-        from ulna.compiler.pipelines import compile_graph
-        from ulna.formats.translation import Probe
+    @guarded("compile")
+    def _compile(self, inputs: Sequence[Array], sizes: Sizes, host: Host) -> tuple[Runner, Sequence[int]]:
+        from ulna.ops.control import Deferred
 
-        graph = self.node.graph
-        (node,) = graph.nodes
-        probes = [
-            Probe(value.element.of_shape(array.shape), value.name, value.index, array=np.array(array))
-            for value, array in zip(graph.inputs, inputs, strict=True)
-        ]
-        standing_for: dict[Value, Value] = dict(zip(graph.inputs, probes, strict=True))
-        deferred: Any = node.operator
+        assert host.compile
+        graph = self.subgraph.graph
         try:
-            operands = [standing_for.get(value, value) for value in node.operands]
-            outputs = dict(zip(node.outputs, formats.importer(deferred.format).resume(deferred, operands), strict=True))
-            pipeline = compile_graph(Graph(probes, [outputs[value] for value in graph.outputs]), backends)
+            if isinstance(graph.nodes[0].operator, Deferred):
+                graph, consulted = _translated(graph, inputs)
+                return host.compile(graph, host), consulted
+            # The backend may decline at these sizes what it took in general, which leaves it to the next.
+            names = [backend.name for backend in host.backends]
+            return host.compile(
+                specialize(graph, sizes), host._replace(backends=host.backends[names.index(self.backend) :])
+            ), ()
         except ModelError as error:
             raise InputError(f"the model does not take these inputs: {error}") from error
-        consulted = {index: probe.array.tobytes() for index, probe in enumerate(probes) if probe.consulted}
-        return consulted, pipeline.start(backends)
+
+
+def _translated(graph: Graph, inputs: Sequence[Array]) -> tuple[Graph, list[int]]:
+    """What a `Deferred` node stands for, and the inputs whose values its importer looked at."""
+    from ulna import formats
+    from ulna.formats.translation import Probe
+
+    (node,) = graph.nodes
+    probes = [
+        Probe(value.element.of_shape(array.shape), value.name, value.index, array=np.array(array))
+        for value, array in zip(graph.inputs, inputs, strict=True)
+    ]
+    standing_for: dict[Value, Value] = dict(zip(graph.inputs, probes, strict=True))
+    deferred: Any = node.operator
+    operands = [standing_for.get(value, value) for value in node.operands]
+    outputs = dict(zip(node.outputs, formats.importer(deferred.format).resume(deferred, operands), strict=True))
+    translated = Graph(probes, [outputs[value] for value in graph.outputs])
+    return translated, [position for position, probe in enumerate(probes) if probe.consulted]
 
 
 def _empty(array: Array, value: Value, sizes: Sizes) -> Array:

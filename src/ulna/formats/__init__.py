@@ -55,6 +55,10 @@ class Importer(Protocol):
 
 
 _MISTAKES = {
+    rb"\x89Ulna compiled": (
+        "this file holds machine code from `ulna compile`: if you trust it as a program, open it with "
+        "ulna.load_compiled, or pass --compiled"
+    ),
     rb"\Z": "the file is empty",
     rb"version https://git-lfs": "this is a Git LFS pointer, not the model that it stands for: run `git lfs pull`",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|!--)": (

@@ -14,7 +14,8 @@ from dataclasses import replace
 from ulna.formats.sizes import symbols_of
 from ulna.graph import Dimension, Node, Symbolic, TensorType, Value
 from ulna.graph.axis_names import hint, numbered
-from ulna.graph.dimensions import collecting_assumptions, substitute, symbol
+from ulna.graph.conditions import Conditions
+from ulna.graph.dimensions import substitute, symbol
 from ulna.graph.rewrite import apply
 from ulna.ops.extents import Extents
 
@@ -42,6 +43,7 @@ class OpenAxes:
         self._seen_through = list(seen_through)
         self._observed: set[Node] = set()
         self._related: list[tuple[str, str]] = []
+        self._conditions = Conditions()
         self._count()
 
     def _count(self) -> None:
@@ -62,7 +64,7 @@ class OpenAxes:
                 extents.update(extent for value in node.outputs for extent in value.shape)
                 names = symbols_of(node.operands) | node.symbols
                 if len(set(map(hint, names))) < len(names):
-                    assumed.update(_conditions(node))
+                    assumed.update(self._conditions.of(node))
         for left, right in itertools.chain(*map(_sides, assumed), *map(_operands, extents)):
             pairs = itertools.product(sorted(left - right), sorted(right - left))
             self._related += [(one, other) for one, other in pairs if hint(one) == hint(other)]
@@ -87,13 +89,6 @@ class OpenAxes:
         self._seen_through = [twins.get(value, value) for value in self._seen_through]
         self._count()
         return twins
-
-
-def _conditions(node: Node) -> Iterable[Symbolic]:
-    """The formulas that a node needs to be at least zero."""
-    with collecting_assumptions() as assumed:
-        node.operator.infer(*(value and value.type for value in node.inputs))
-    return assumed
 
 
 def _renamed(value: Value, symbols: Mapping[str, Dimension]) -> Value | None:

@@ -21,7 +21,7 @@ class ExternalFiles:
         A graph's constants share memory with what `read` gives. That is a copy of any file that could be
         overwritten, unless `mapped` promises that the graph is dropped as soon as it is compiled.
         """
-        self._model, self._mapped = model, mapped
+        self._model, self.mapped = model, mapped
         self._contents: dict[Path, memoryview] = {}
         self.paths: dict[str, Path] = {}
         """The real path of each file that was read, by the model's name for it."""
@@ -47,7 +47,7 @@ class ExternalFiles:
         path = self.paths.get(location) or self.resolve(location)
         if path not in self._contents:
             try:
-                may_map = self._mapped or not path.stat().st_mode & 0o222
+                may_map = self.mapped or not path.stat().st_mode & 0o222
                 self._contents[path] = system.map_file(path) if may_map else memoryview(path.read_bytes())
             except (OSError, ValueError) as error:
                 raise ModelError(f"cannot read the external data {location!r}: {error}") from error

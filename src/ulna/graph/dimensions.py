@@ -3,16 +3,15 @@
 A `Symbolic` does arithmetic like an `int`, so shape code is written once for both. Two things differ.
 `==` compares formulas, so False means "not known to be equal": validate with `assume_equal` instead.
 Any other question without a provable answer (`<`, `bool`, `int`) raises `UndecidableError`, on which
-the runtime waits for the real sizes and asks again.
+the layer is compiled when the model runs, for the real sizes.
 """
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NoReturn, TypeAlias
 
@@ -82,10 +81,21 @@ class Symbolic(Record):
 
     terms: tuple[tuple[Product, int], ...]
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.terms)
+
     def __add__(self, other: Dimension) -> Dimension:
+        if other == 0:
+            return self
         return _polynomial((*self.terms, *_terms(other)))
 
     def __mul__(self, other: Dimension) -> Dimension:
+        if isinstance(other, int):
+            return Symbolic(tuple([(factors, weight * other) for factors, weight in self.terms])) if other else 0
         return _polynomial([(p + q, a * b) for p, a in self.terms for q, b in _terms(other)])
 
     __radd__, __rmul__ = __add__, __mul__
@@ -169,6 +179,10 @@ def substitute(dimension: Dimension, sizes: Mapping[str, Dimension]) -> Dimensio
     return total
 
 
+def symbols_in(*shapes: Shape) -> set[str]:
+    return {name for shape in shapes for extent in shape if isinstance(extent, Symbolic) for name in extent.symbols}
+
+
 def product(dimensions: Sequence[Dimension]) -> Dimension:
     return math.prod(dimensions)
 
@@ -206,35 +220,32 @@ def broadcast(*shapes: Shape) -> Shape:
         fixed = [extent for extent in extents if isinstance(extent, int)]
         if len(fixed) > 1:
             raise ModelError(f"the shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast")
-        extent = fixed[0] if fixed else extents[0]
+        result.append(extent := fixed[0] if fixed else functools.reduce(maximum, extents))
         for other in extents:
-            extent = extent if fixed else maximum(extent, other)
-            assume_equal(other, extents[0])
-        result.append(extent)
+            assume_broadcasts(other, extent)
     return tuple(result)
 
 
-_assumptions: ContextVar[dict[Symbolic, None] | None] = ContextVar("assumptions", default=None)
+class WatchedName(str):
+    """A symbol's name that notes what is assumed of the formulas that it is part of. See `conditions`."""
 
-
-@contextlib.contextmanager
-def collecting_assumptions() -> Iterator[dict[Symbolic, None]]:
-    """Gather, as keys, the formulas that code in the block took to be at least zero."""
-    assumed: dict[Symbolic, None] = {}
-    token = _assumptions.set(assumed)
-    try:
-        yield assumed
-    finally:
-        _assumptions.reset(token)
+    assumed: dict[Symbolic, None]
 
 
 def assume_at_least(dimension: Dimension, least: Dimension) -> bool:
     """False if dimension < least for certain. An open case is checked when the sizes are known."""
     margin = dimension - least
     low, high = bounds(margin)
-    if low < 0 <= high and isinstance(margin, Symbolic) and (assumed := _assumptions.get()) is not None:
-        assumed[margin] = None
+    if low < 0 <= high and isinstance(margin, Symbolic) and isinstance(name := min(margin.symbols), WatchedName):
+        name.assumed[margin] = None
     return high >= 0
+
+
+def assume_broadcasts(extent: Dimension, result: Dimension) -> bool:
+    """False if the extent is for certain neither 1 nor the result."""
+    if extent == result or extent == 1:
+        return True
+    return assume_at_least(maximum(result, 1), extent) and assume_at_least(0, (extent - 1) * (result - extent))
 
 
 def assume_equal(left: Dimension | Shape, right: Dimension | Shape) -> bool:

@@ -129,7 +129,7 @@ class Node:
     def subgraphs(self) -> tuple[Graph, ...]:
         return tuple(instances(self.operator, Graph))
 
-    @property
+    @cached_property
     def symbols(self) -> frozenset[str]:
         """The symbols in the operator's attributes."""
         return frozenset().union(*(dimension.symbols for dimension in instances(self.operator, Symbolic)))

@@ -6,12 +6,12 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ulna import system
-from ulna.backends.cpu.plan import Address, Plan
-from ulna.backends.cpu.schedule import make_schedule
+from ulna.backends.cpu.machine.encoding import SLACK_BYTES
 from ulna.graph import Source
-from ulna.graph.dimensions import Sizes
+from ulna.graph.dimensions import Sizes, substitute
 from ulna.insight.layers import label
+from ulna.lowering.memory import Lifetime, plan_memory
+from ulna.runtime.native import NativePlan
 
 
 @dataclass(frozen=True)
@@ -35,17 +35,27 @@ class Arena:
 
     @classmethod
     def of(
-        cls, plan: Plan, sizes: Sizes, threads: int, lead: Callable[[Sequence[Source]], Source] = operator.itemgetter(0)
-    ) -> Arena:
-        """`lead` chooses the layer that stands for several fused ones."""
-        schedule = make_schedule(plan, sizes, threads, system.level_2_cache_bytes())
-        writers: dict[int, str] = {}
-        for step in schedule.steps:
-            for argument in step.arguments:
-                if isinstance(argument, Address):
-                    writers.setdefault(argument.buffer, label(lead(step.sources)) if step.sources else "")
-        blocks = tuple(
-            Block(writers.get(buffer, ""), schedule.offsets[buffer], life.size, life.first, life.last)
-            for buffer, life in schedule.lifetimes.items()
-        )
-        return cls(schedule.arena_bytes, schedule.scratch_bytes * schedule.threads, blocks)
+        cls,
+        plan: NativePlan,
+        sizes: Sizes,
+        threads: int,
+        lead: Callable[[Sequence[Source]], Source] = operator.itemgetter(0),
+    ) -> Arena | None:
+        """None if a buffer's size is not known. `lead` chooses the layer that stands for several fused ones."""
+        schedule = plan.notes.schedules[-1 if threads > 1 else 0]
+        found = {place: substitute(place.size, sizes) for place in schedule.places}
+        lifetimes = {
+            p: Lifetime(size, p.first, max(p.first, p.last)) for p, size in found.items() if isinstance(size, int)
+        }
+        if len(lifetimes) < len(found) and not sizes:
+            return None
+        blocks, start = [], 0
+        for is_planned in (True, False):
+            part = {place: life for place, life in lifetimes.items() if bool(place.planned) == is_planned}
+            offsets, size = plan_memory(part)
+            blocks += [
+                Block(label(lead(p.writer)) if p.writer else "", start + offsets[p], *life) for p, life in part.items()
+            ]
+            start += size
+        scratch = schedule.scratch_bytes * (threads if schedule.program.is_shared else 1)
+        return cls(start + SLACK_BYTES, scratch, tuple(blocks))

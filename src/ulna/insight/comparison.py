@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike
 from ulna.errors import Error
 from ulna.insight.peers import PEERS, run_peer
 from ulna.insight.watching import LayerOutput, WatchedModel
-from ulna.loading import load
+from ulna.loading import load, origin_of
 from ulna.records import Array
 from ulna.runtime import Model
-from ulna.runtime.model import named_inputs, origin_of
+from ulna.runtime.model import named_inputs
 
 
 @dataclass(frozen=True)

@@ -17,24 +17,22 @@ LONGEST_LINE = 400
 _PREFERRED, _FALLBACK, _REFUSED = "#dbeafe", "#fef3c7", "#fecaca"
 
 
-def draw(
-    graph: Graph, assignments: Mapping[Node, Assignment] | None = None, bodies: Mapping[Graph, Graph] | None = None
-) -> str:
-    """With `assignments`, each node shows its backend. `bodies` has what to draw in place of each subgraph."""
+def draw(graph: Graph, assignments: Mapping[Node, Assignment] | None = None) -> str:
+    """With `assignments`, each node shows its backend."""
     header = [
         "digraph model {",
         'graph [fontname="Helvetica", fontsize=11, color="#94a3b8"]',
         'node [fontname="Helvetica", fontsize=11, shape=box, style="rounded,filled", fillcolor="#f1f5f9"]',
         'edge [fontname="Helvetica", fontsize=9, color="#64748b"]',
     ]
-    return "\n".join([*header, *_Drawing(assignments or {}, bodies or {}).statements(graph), "}\n"])
+    return "\n".join([*header, *_Drawing(assignments or {}).statements(graph), "}\n"])
 
 
 class _Drawing:
     """Identifiers are numbers, so text from the model appears only within labels."""
 
-    def __init__(self, assignments: Mapping[Node, Assignment], bodies: Mapping[Graph, Graph]) -> None:
-        self.assignments, self.bodies = assignments, bodies
+    def __init__(self, assignments: Mapping[Node, Assignment]) -> None:
+        self.assignments = assignments
         self.numbers = itertools.count()
 
     def statements(self, graph: Graph) -> Iterator[str]:
@@ -58,7 +56,7 @@ class _Drawing:
                 yield f"subgraph cluster_{anchor} {{"
                 yield f"label={_quoted(f'{node.operator.name}, subgraph {position}')}"
                 yield f"{anchor} [shape=point]"
-                yield from self.statements(self.bodies.get(subgraph, subgraph))
+                yield from self.statements(subgraph)
                 yield f"}}\n{number} -> {anchor} [style=dashed, arrowhead=none]"
         for name, value in zip(graph.output_names, graph.outputs, strict=True):
             yield _end(number := next(self.numbers), "output", name)

@@ -9,12 +9,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ulna.backends import Backend
-from ulna.backends.cpu.plan import Plan
 from ulna.compiler import partition
 from ulna.compiler.pipelines import Compiler
-from ulna.compiler.stages import Compiled, Steered
+from ulna.compiler.stages import Delegated, Hosted
 from ulna.graph import Dimension, Graph, Node, Source, TensorType
-from ulna.graph.dimensions import collecting_assumptions
 from ulna.graph.footprint import check_limits
 from ulna.guard import guarded
 from ulna.insight.arenas import Arena
@@ -22,8 +20,10 @@ from ulna.insight.dot import draw
 from ulna.insight.layers import Imported, all_nodes, label, multiply_adds
 from ulna.ops.control import Deferred
 from ulna.options import backends_for
-from ulna.runtime.model import TensorSpec, describe
+from ulna.runtime.artifact import ConstantPool
+from ulna.runtime.native import NativePlan
 from ulna.runtime.pipeline import Pipeline
+from ulna.runtime.specs import TensorSpec, describe
 
 RUNS, REMOVED, LATE, UNSUPPORTED = "runs", "removed", "late", "unsupported"
 
@@ -39,11 +39,13 @@ class LayerFacts:
     multiply_adds: int | str
     """A formula if it depends on sizes that vary."""
     status: str
-    """"runs"; "removed" if it leaves no work to do; "late" if it is translated at run time; or "unsupported"."""
+    """"runs"; "removed" if it leaves no work to do; "late" if it is compiled during a run; or "unsupported"."""
     backends: tuple[str, ...]
     """Where it runs."""
     declined: dict[str, str]
     """Each backend that would not take it, preferred or not, with its reason."""
+    cause: str | None = None
+    """Why it is late."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Inspection:
         """The graph for Graphviz: as imported, or after the passes and with each node's backend."""
         if not optimized:
             return draw(self._graph)
-        return draw(self._compiler.optimized[self._graph], self._compiler.assignments, self._compiler.optimized)
+        return draw(self._compiler.graph, self._compiler.assignments)
 
     def as_dict(self) -> dict[str, Any]:
         totals = ("can_run", "backends", "operators", "parameters", "multiply_adds", "arena_bytes")
@@ -101,13 +103,12 @@ def inspect(
     """Describe a model, also one with layers that no backend takes. The arguments are those of `load`."""
     chosen = backends_for(locals())
     imported = Imported.of(source, shapes, signature)
-    graph, compiler = imported.graph, Compiler(chosen)
-    check_limits(graph)
-    compiler.prepare(graph)
+    check_limits(graph := imported.graph)
+    compiler = Compiler(graph, chosen)
     nodes = list(all_nodes(graph))
     arena_bytes = None
     if all(assignment.backend for assignment in compiler.assignments.values()):
-        sizes = list(_arena_sizes(compiler.pipeline(graph, set()), chosen[0].options.threads))
+        sizes = list(_arena_sizes(compiler.pipeline(ConstantPool()), chosen[0].options.threads))
         arena_bytes = None if None in sizes else sum(filter(None, sizes))
     return Inspection(
         tuple(describe(value.name, value.type) for value in graph.inputs),
@@ -141,8 +142,10 @@ def _layers(imported: Imported, compiler: Compiler) -> Iterator[LayerFacts]:
     refusals = {node: _refusals(node, compiler.backends) for node in compiler.assignments}
 
     for source, nodes in before.items():
-        placed = [compiler.assignments[n].backend for n in after[source] if not isinstance(n.operator, Deferred)]
-        status = UNSUPPORTED if None in placed else RUNS if placed else LATE if after[source] else REMOVED
+        assignments = [compiler.assignments[node] for node in after[source]]
+        placed = [assignment.backend for assignment in assignments]
+        late = next(filter(None, (assignment.late for assignment in assignments)), None)
+        status = UNSUPPORTED if None in placed else LATE if late else RUNS if placed else REMOVED
         yield LayerFacts(
             label(source),
             source.operator,
@@ -153,12 +156,14 @@ def _layers(imported: Imported, compiler: Compiler) -> Iterator[LayerFacts]:
             status,
             tuple(dict.fromkeys(backend.name for backend in placed if backend and status == RUNS)),
             {name: reason for node in after[source] for name, reason in refusals[node].items()},
+            late,
         )
 
 
 def _refusals(node: Node, backends: Sequence[Backend]) -> dict[str, str]:
-    with collecting_assumptions():
-        return {name: reason for backend in backends for name, reason in partition.assign(node, [backend]).declined}
+    if node.subgraphs:
+        return {}
+    return {name: reason for backend in backends for name, reason in partition.assign(node, [backend]).declined}
 
 
 def _parameters(nodes: Sequence[Node]) -> int:
@@ -174,13 +179,13 @@ def _arena_sizes(pipeline: Pipeline, threads: int) -> Iterator[int | None]:
     """Each program has an arena of its own."""
     for stage in pipeline.stages:
         match stage.work:
-            case Steered(pipelines=pipelines):
+            case Hosted(pipelines=pipelines):
                 for inner in pipelines:
                     yield from _arena_sizes(inner, threads)
-            case Compiled(saved=Plan() as plan, symbols=()):
+            case NativePlan() as plan:
                 arena = Arena.of(plan, {}, threads)
-                yield arena.size + arena.scratch
-            case Compiled(backend=name) if name != "cpu":
+                yield arena and arena.size + arena.scratch
+            case Delegated():
                 pass
             case _:
                 yield None

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from ulna.compiler.intermediates import listed, with_extra_outputs
-from ulna.compiler.sources import fix_shapes, read_graph, read_source
+from ulna.compiler.sources import fix_shapes, import_graph, read_graph, read_source
 from ulna.formats.listing import Listing, NamedTensor
 from ulna.graph import Dimension, Graph, Node, Source, Value
 from ulna.graph.dimensions import product
 from ulna.guard import guarded
+from ulna.loading import Origin
 from ulna.ops.attention import Attention
 from ulna.ops.blocks import BlockDense
 from ulna.ops.control import Opaque
 from ulna.ops.linear import SumOfProducts, TransposedConvolution
 from ulna.ops.recurrent import Operands, Recurrent
 from ulna.options import checked_shapes
-from ulna.runtime.origin import Origin
 
 
 @dataclass(frozen=True)
@@ -68,10 +68,17 @@ def _reader(source: Any, shapes: Mapping[str, Any], signature: str | None) -> Ca
 
 
 def graph_of(origin: Origin, shapes: Mapping[str, Any]) -> Graph:
-    """What `load` would compile, with these shapes as well."""
-    shapes = {**origin.options["shapes"], **shapes}
-    read = _reader(origin.source, shapes, origin.options["signature"])
-    return fix_shapes(with_extra_outputs(read, origin.options["extra_outputs"]), shapes)
+    """What `load` would compile, to run on inputs that have these shapes in place of their defaults."""
+    source, (fixed, signature, extra) = (
+        origin.source,
+        (origin.options[name] for name in ("shapes", "signature", "extra_outputs")),
+    )
+    if isinstance(source, Graph):
+        return fix_shapes(with_extra_outputs(lambda _: source, extra), fixed)
+    data, path = read_source(source)
+    graph = import_graph(data, path, fixed, signature, extra, keeps_open=True)
+    is_pinned = any(value.type.is_static for value in graph.inputs if value.name in shapes)
+    return import_graph(data, path, {**fixed, **shapes}, signature, extra) if is_pinned else graph
 
 
 def all_nodes(graph: Graph) -> Iterator[Node]:

@@ -8,10 +8,12 @@ import time
 
 import numpy as np
 
-from ulna.backends.cpu import ir, llvm
+from ulna.backends.cpu import ir
+from ulna.backends.cpu.objects import image_of
 from ulna.backends.cpu.recipes import recipes_for
 from ulna.backends.cpu.targets import Target
 from ulna.lowering.memory import aligned_bytes
+from ulna.runtime.image import Library
 
 ROUNDS = 20_000
 """About 50 microseconds: short enough for some calls to go uninterrupted on a busy machine."""
@@ -22,8 +24,8 @@ SECONDS = 0.05
 def peak_gops(target: Target, dtype: str) -> float:
     """For layers whose input is "float32" or "int8". A multiply-add is two operations."""
     kernel, multiply_adds = _kernel(target, np.dtype(dtype))
-    library = llvm.Library([llvm.compile_object(ir.module({"peak": kernel}), *target.machine)], ["peak"])
-    call = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(library.address("peak"))
+    library = Library(image_of({"peak": kernel}, target))
+    call = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(library.addresses[0])
     memory = aligned_bytes(4096)
     address, best, deadline = memory.ctypes.data, np.inf, time.perf_counter() + SECONDS
     while (start := time.perf_counter()) < deadline or best == np.inf:

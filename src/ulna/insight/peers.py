@@ -14,8 +14,8 @@ from ulna.compiler.sources import read_source
 from ulna.errors import Error
 from ulna.formats.listing import NamedTensor
 from ulna.graph import Graph
+from ulna.loading import Origin
 from ulna.records import Array
-from ulna.runtime.origin import Origin
 
 PEERS = {
     "litert": ("tflite", "ai-edge-litert"),

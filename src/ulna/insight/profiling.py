@@ -16,20 +16,17 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ulna.backends.cpu import CpuBackend
-from ulna.compiler.pipelines import compile_model
+from ulna.backends.cpu.backend import CpuBackend
 from ulna.errors import Error
 from ulna.graph import Source
-from ulna.guard import guarded
 from ulna.insight.arenas import Arena
 from ulna.insight.layers import all_nodes, graph_of, label, multiply_adds
 from ulna.insight.peak import peak_gops
-from ulna.insight.recording import PARTITION, Event, Recording, RecordingBackend
-from ulna.loading import load
-from ulna.options import backends_for
+from ulna.insight.recording import PARTITION, Event, Recording, recorded_twin
+from ulna.loading import load, origin_of
 from ulna.records import Array
 from ulna.runtime import Model
-from ulna.runtime.model import named_inputs, origin_of
+from ulna.runtime.model import named_inputs
 
 _NO_LAYER = Source("(copy)", "copy")
 """For an output that is one of the inputs."""
@@ -119,15 +116,12 @@ def profile(model: Model, inputs: Mapping[str, ArrayLike] | ArrayLike, *, runs: 
         raise Error(f"runs must be a positive integer, not {runs!r}")
     origin, arrays = origin_of(model), named_inputs(model, inputs)
     resized = {s.name: arrays[s.name].shape for s in model.inputs if s.open_axes and arrays[s.name].shape != s.shape}
-    graph, backends = graph_of(origin, resized), backends_for(origin.options)
+    graph, backends = graph_of(origin, resized), origin.backends
     with load(origin.source, **origin.options) as plain:
         latency = statistics.median(list(_latencies(plain, arrays, runs + 1))[1:])
 
     recordings: list[Recording] = []
-    wrapped = [RecordingBackend(backend, recordings) for backend in backends]
-    with guarded("profile"):
-        twin = Model(compile_model(graph, wrapped), wrapped)
-    with twin:
+    with recorded_twin(graph, origin, recordings) as twin:
         for _ in range(runs + 1):
             recordings.append(Recording())
             twin.reset()
@@ -149,7 +143,7 @@ def profile(model: Model, inputs: Mapping[str, ArrayLike] | ArrayLike, *, runs: 
         1e3 * latency,
         peaks,
         tuple(_layers(recordings, typical, lead, {dtype: peak * threads for dtype, peak in peaks.items()})),
-        tuple(Arena.of(program.plan, sizes, threads, lead) for program, sizes in typical.native.items()),
+        tuple(filter(None, (Arena.of(plan, sizes, threads, lead) for plan, sizes in typical.native.items()))),
         [((lead(event.sources), event.backend), event) for event in typical.events],
     )
 

@@ -1,25 +1,31 @@
-"""Backends whose programs note the time of all that they do.
-
-Wrapping the backends, and not the pipeline, also covers loops, branches and layers that are translated late.
-"""
+"""A twin of a model whose stages note the time of all that they do, in loops, branches and late layers too."""
 
 from __future__ import annotations
 
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ulna.backends import Backend, Program, Support
-from ulna.backends.cpu.program import CpuProgram
+import numpy as np
+
 from ulna.backends.reference import ReferenceProgram
-from ulna.compiler.partition import sources
+from ulna.compiler.models import Network
+from ulna.compiler.partition import all_nodes, sources
+from ulna.compiler.stages import Delegated
 from ulna.graph import Graph, Node, Source
 from ulna.graph.dimensions import Sizes, substitute
 from ulna.graph.rewrite import specialize
+from ulna.guard import guarded
 from ulna.insight.layers import label, multiply_adds
+from ulna.loading import Origin, host_for
 from ulna.records import Array
+from ulna.runtime import Model
+from ulna.runtime.abi import EVENT_WORDS, Job
+from ulna.runtime.artifact import ConstantPool
+from ulna.runtime.native import Context, Executable, NativePlan
+from ulna.runtime.pipeline import Host, Runner, Work
 
 PARTITION = "(partition)"
 """The operator of a made-up layer, which stands for several that can only be timed together."""
@@ -48,8 +54,8 @@ class Recording:
 
     events: list[Event] = field(default_factory=list)
     multiply_adds: Counter[Products] = field(default_factory=Counter)
-    native: dict[CpuProgram, Sizes] = field(default_factory=dict)
-    """The cpu programs that ran, with their last sizes."""
+    native: dict[NativePlan, Sizes] = field(default_factory=dict)
+    """The plans that ran, with their last sizes."""
     end: int = 0
 
     def append(self, events: Sequence[Event]) -> None:
@@ -58,47 +64,79 @@ class Recording:
         self.end = max((event.end + shift for event in events), default=self.end)
 
 
-class RecordingBackend(Backend):
-    """Its programs add to the last of `recordings`."""
+@guarded("profile")
+def recorded_twin(graph: Graph, origin: Origin, recordings: Sequence[Recording]) -> Model:
+    """Its runs add to the last of `recordings`."""
 
-    def __init__(self, inner: Backend, recordings: Sequence[Recording]) -> None:
-        super().__init__(inner.options)
-        self.inner, self.recordings = inner, recordings
-        self.name, self.has_own_memory = inner.name, inner.has_own_memory  # type: ignore[misc]
+    def start(work: Work, host: Host) -> Runner:
+        if isinstance(work, NativePlan):
+            return _Tracer(work, host, recordings).run
+        runner = work.start(host)
+        if isinstance(work, Delegated):
+            return lambda inputs, sizes: _timed(work, runner, inputs, sizes, recordings[-1])
+        return runner
 
-    def supports(self, node: Node) -> Support:
-        return self.inner.supports(node)
+    compiled = Network(graph).compiled(origin.backends, pool := ConstantPool(), origin.options["carry"])
+    return Model(
+        compiled, host_for(origin.backends, pool.constants())._replace(start=start), seed=origin.options["seed"]
+    )
 
-    def compile(self, graph: Graph) -> Program:
-        return _RecordingProgram(self, graph)
 
+class _Tracer:
+    """The interpreter times each call of a kernel, and writes it into a buffer."""
 
-class _RecordingProgram(Program):
-    def __init__(self, backend: RecordingBackend, graph: Graph) -> None:
-        self.backend, self.graph, self.inner = backend, graph, backend.inner.compile(graph)
-        self.products = [(_products(node), count) for node in graph.nodes if (count := multiply_adds(node)) != 0]
+    def __init__(self, plan: NativePlan, host: Host, recordings: Sequence[Recording]) -> None:
+        self._plan, self._recordings = plan, recordings
+        self._executable = Executable(plan, host)
+        self._context = Context(self._executable)
+        self._symbols = plan.notes.schedules[plan.programs.index(self._executable.program)].symbols
+        self._trace = np.zeros((0, EVENT_WORDS), np.int64)
 
     def run(self, inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
-        recording, name = self.backend.recordings[-1], self.backend.name
-        start = time.perf_counter_ns()
-        outputs = self.inner.run(inputs, sizes)
-        end = time.perf_counter_ns()
-        if isinstance(self.inner, CpuProgram):
-            calls = self.inner.trace(inputs, sizes)
-            events = [Event(c.step.sources, name, c.step.description, c.thread, c.start, c.end) for c in calls]
-            recording.native[self.inner] = dict(sizes)
-        elif isinstance(self.inner, ReferenceProgram):
-            events = _by_node(specialize(self.graph, sizes) if sizes else self.graph, inputs, name)
-        else:
-            layers = tuple(dict.fromkeys(source for node in self.graph.nodes for source in sources(node)))
-            if len(layers) > 1:
-                layers = (Source(f"{len(layers)} layers from {label(layers[0])}", PARTITION), *layers)
-            events = [Event(layers, name, "whole partition", 0, start, end)]
+        registers = self._context.registers
+        while True:
+            registers[[Job.TRACE, Job.TRACE_CAPACITY, Job.TRACE_LENGTH]] = self._trace.ctypes.data, len(self._trace), 0
+            outputs = self._executable.run_in(self._context, inputs, sizes)
+            if (length := registers[Job.TRACE_LENGTH]) <= len(self._trace):
+                break
+            self._trace = np.ones((2 * length, EVENT_WORDS), np.int64)
+        events, turns = [], defaultdict(set)
+        for number, thread, turn, start, end in self._trace[:length].tolist():
+            step = self._plan.notes.steps[number]
+            events.append(Event(step.sources, "cpu", step.extent.description, thread, start, end))
+            turns[step].add(turn)
+        recording, graph = self._recordings[-1], self._plan.notes.graph
+        recording.native[self._plan] = sizes = {name: int(registers[number]) for name, number in self._symbols.items()}
         recording.append(events)
-        for products, count in self.products:
-            if isinstance(known := substitute(count, sizes), int):
-                recording.multiply_adds[products] += known
+        repeats = dict.fromkeys(graph.nodes, 1)
+        for node in all_nodes(graph.nodes):  # A layer in a loop or a branch ran as often as its steps did.
+            if node not in repeats and multiply_adds(node) != 0:
+                counts = (len(own) for step, own in turns.items() if not set(node.sources).isdisjoint(step.sources))
+                repeats[node] = min(counts, default=0)
+        _count_products(repeats, sizes, recording)
         return outputs
+
+
+def _timed(work: Delegated, runner: Runner, inputs: Sequence[Array], sizes: Sizes, recording: Recording) -> list[Array]:
+    assert work.subgraph
+    graph, start = work.subgraph.graph, time.perf_counter_ns()
+    outputs = runner(inputs, sizes)
+    end = time.perf_counter_ns()
+    if isinstance(work.program, ReferenceProgram):
+        recording.append(_by_node(specialize(graph, sizes) if sizes else graph, inputs, work.backend))
+    else:
+        layers = tuple(dict.fromkeys(source for node in graph.nodes for source in sources(node)))
+        if len(layers) > 1:
+            layers = (Source(f"{len(layers)} layers from {label(layers[0])}", PARTITION), *layers)
+        recording.append([Event(layers, work.backend, "whole partition", 0, start, end)])
+    _count_products(dict.fromkeys(graph.nodes, 1), sizes, recording)
+    return outputs
+
+
+def _count_products(repeats: Mapping[Node, int], sizes: Sizes, recording: Recording) -> None:
+    for node, times in repeats.items():
+        if isinstance(count := substitute(multiply_adds(node), sizes), int) and count * times:
+            recording.multiply_adds[_products(node)] += count * times
 
 
 def _products(node: Node) -> Products:

@@ -13,10 +13,9 @@ from ulna.errors import Error
 from ulna.formats.listing import NamedTensor
 from ulna.graph import Element, Quantization
 from ulna.insight.layers import Imported, label
-from ulna.loading import load
+from ulna.loading import load, origin_of
 from ulna.records import Array
 from ulna.runtime import Model
-from ulna.runtime.model import origin_of
 
 
 @dataclass(frozen=True, eq=False)

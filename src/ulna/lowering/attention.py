@@ -13,7 +13,8 @@ from ulna.lowering.context import Context
 from ulna.lowering.expression import Expression, coordinate, load, maximum, rebuild, result, select
 from ulna.lowering.functions import exp_of_negative
 from ulna.lowering.matrix_product import MatrixProduct
-from ulna.lowering.primitives import Primitive, Repeat, Routine, Task, with_views
+from ulna.lowering.primitives import Primitive, with_views
+from ulna.lowering.routine import Routine, Statement, Task, with_bodies
 from ulna.lowering.views import View
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -86,12 +87,12 @@ def _given(expression: Expression, value: Expression) -> Expression:
     return rebuild(expression, lambda node: value if node.function == "result" else node)
 
 
-def without_attention(routine: Sequence[Task | Repeat]) -> Routine:
+def without_attention(routine: Sequence[Statement]) -> Routine:
     """The routine with every `Attend` expanded."""
     context = Context()
     for item in routine:
-        if isinstance(item, Repeat):
-            context.routine.append(replace(item, body=without_attention(item.body)))
+        if not isinstance(item, Task):
+            context.routine.append(with_bodies(item, without_attention))
         elif isinstance(item.primitive, Attend):
             context.sources = item.sources
             item.primitive.expand(context)

@@ -14,7 +14,8 @@ from numpy.typing import DTypeLike
 
 from ulna.graph import Shape
 from ulna.lowering.expression import Expression, coordinate, load
-from ulna.lowering.primitives import Primitive, Reduce, Repeat, Routine, Task
+from ulna.lowering.primitives import Primitive, Reduce
+from ulna.lowering.routine import Routine, Statement, Task, with_bodies
 from ulna.lowering.views import View
 from ulna.ops.blocks import Blocks
 from ulna.records import Array
@@ -117,12 +118,12 @@ class BlockProduct(Primitive):
         return Reduce(self.output, self.expression, load(inputs) * weight, shape[2:], "add")
 
 
-def as_reductions(routine: Sequence[Task | Repeat]) -> Routine:
+def as_reductions(routine: Sequence[Statement]) -> Routine:
     """The routine without the primitives of this module."""
     plain: Routine = []
     for item in routine:
         if not isinstance(item, Task):
-            plain.append(replace(item, body=as_reductions(item.body)))
+            plain.append(with_bodies(item, as_reductions))
         elif isinstance(item.primitive, BlockProduct):
             plain.append(replace(item, primitive=item.primitive.as_reduce()))
         elif not isinstance(item.primitive, RoundRuns):

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
 
 from ulna.errors import UnsupportedError
 from ulna.graph import Dimension, Node, Operator, Shape, Source, Symbolic, Value
-from ulna.graph.dimensions import product, symbol
+from ulna.graph.conditions import Conditions
+from ulna.graph.dimensions import bounds, product, symbol
 from ulna.lowering import quantized
 from ulna.lowering.expression import Expression, load, result
-from ulna.lowering.primitives import Combiner, Map, Primitive, Reduce, Repeat, Routine, Task
-from ulna.lowering.views import View
+from ulna.lowering.primitives import Combiner, Map, Primitive, Reduce
+from ulna.lowering.routine import Assign, Check, Repeat, Routine, Task
+from ulna.lowering.views import Role, View
 from ulna.ops.windows import Padding
 from ulna.registry import Registry
 
@@ -20,10 +24,36 @@ from ulna.registry import Registry
 class Context:
     """Collects the primitives of a graph, and knows the view that holds each of its values."""
 
-    def __init__(self) -> None:
+    def __init__(self, defined: Iterable[str] = (), results: Container[Value] = (), *, checked: bool = True) -> None:
         self.routine: Routine = []
         self.views: dict[Value, View] = {}
         self.sources: tuple[Source, ...] = ()
+        self.defined = set(defined)
+        """The symbols that have a value at this point."""
+        self.results = results
+        """The outputs of the whole graph."""
+        self._conditions = Conditions() if checked else None
+
+    def lower(self, node: Node) -> None:
+        """Emit a node's primitives, between checks of what its operator needs of its sizes."""
+        operator = node.operator
+        decline_unless(type(operator) in RULES, f"there is no kernel for {operator.name}")
+        decline_unless(
+            all(v.dtype.kind != "c" for v in (*node.operands, *node.outputs)), "there are no complex kernels"
+        )
+        self.sources = node.sources
+        margins = self._conditions.of(node) if self._conditions and not node.subgraphs else ()
+        problem = f"{operator.name} does not take inputs of these sizes"
+        awaited = [margin for margin in margins if not margin.symbols <= self.defined]
+        for margin in margins:
+            if margin.symbols <= self.defined:
+                self.require(margin, problem)
+        views = RULES[type(operator)](self, node, operator)
+        for margin in awaited:
+            self.require(margin, problem)
+        for value, view in zip(node.outputs, [views] if isinstance(views, View) else views, strict=True):
+            assert (view.dtype, view.shape) == (value.dtype, value.shape), f"{operator} lowered to {view}"
+            self.views[value] = view
 
     def view(self, value: Value) -> View:
         """The value with whatever strides it has."""
@@ -85,13 +115,42 @@ class Context:
         self.write(inside, load(view))
         return padded
 
+    def require(self, margin: Dimension, problem: str = "it does not take inputs of these sizes") -> None:
+        """The run fails here if the margin is negative."""
+        if bounds(margin)[0] < 0:
+            self.routine.append(Check(margin, problem, self.sources))
+
+    def require_equal(self, left: Dimension, right: Dimension, *problem: str) -> None:
+        if left != right:
+            self.require(left - right, *problem)
+            self.require(right - left, *problem)
+
+    def assign(self, name: str, value: Dimension | View, most: Dimension | None = None) -> Symbolic:
+        self.routine.append(Assign(name, value, self.sources, most))
+        self.defined.add(name)
+        return symbol(name)
+
+    def measure(self, size: Dimension, view: View, most: Dimension | None = None) -> Symbolic:
+        """Give a symbol the value of a view's one integer, which is at most `most` if that is given."""
+        number = View.allocate(np.dtype(np.int64), (), Role.KEPT)
+        self.write(number, load(View(view.buffer, (), (), view.offset)).cast(np.int64))
+        return self.assign(str(size), number, most)
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[Routine]:
+        """Collects what the block emits, as the body of a statement. The symbols that it defines are its own."""
+        outer, defined = self.routine, set(self.defined)
+        self.routine = []
+        yield self.routine
+        self.routine, self.defined = outer, defined
+
     @contextlib.contextmanager
     def repeat(self, count: Dimension) -> Iterator[Symbolic]:
         """What the block emits runs `count` times, with the yielded symbol counting from zero."""
-        outer, self.routine, index = self.routine, [], symbol()
-        yield index
-        outer.append(Repeat(str(index), count, self.routine))
-        self.routine = outer
+        with self.block() as body:
+            self.defined.add(str(index := symbol()))
+            yield index
+        self.routine.append(Repeat(str(index), count, body))
 
 
 Rule: TypeAlias = Callable[[Context, Node, Any], View | Sequence[View]]

@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 
 from ulna.graph.dimensions import product
 from ulna.lowering.expression import Expression, rebuild, walk
-from ulna.lowering.primitives import Contraction, Map, Primitive, Repeat, Routine, Task, tasks, with_views
+from ulna.lowering.primitives import Contraction, Map, Primitive, with_views
+from ulna.lowering.routine import Routine, Statement, Task, bodies, with_bodies
 from ulna.lowering.views import Buffer, Role, View
 
 LARGEST_EXPRESSION = 400
@@ -54,20 +55,17 @@ class _Fuser:
                     pass
         self.fused = self._collect(routine)
 
-    def _place(self, routine: Sequence[Task | Repeat]) -> None:
+    def _place(self, routine: Sequence[Statement], block: int = 0) -> None:
         for item in routine:
-            if isinstance(item, Repeat):
-                self._place(item.body)
-            else:
-                self.slots[item] = _Slot(None, id(routine), len(self.slots))
+            if isinstance(item, Task):
+                self.slots[item] = _Slot(None, block, len(self.slots))
                 self._put(self.slots[item], item)
+            for body in bodies(item):
+                self._place(body, id(body))
 
-    def _collect(self, routine: Sequence[Task | Repeat]) -> Routine:
-        items = (
-            replace(item, body=self._collect(item.body)) if isinstance(item, Repeat) else self.slots[item].task
-            for item in routine
-        )
-        return [item for item in items if item and any(tasks([item]))]
+    def _collect(self, routine: Sequence[Statement]) -> Routine:
+        items = (self.slots[i].task if isinstance(i, Task) else with_bodies(i, self._collect) for i in routine)
+        return [item for item in items if item and (not bodies(item) or any(bodies(item)))]
 
     def _put(self, slot: _Slot, task: Task | None) -> None:
         for held, change in ((slot.task, set.discard), (task, set.add)):

@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from ulna.records import Array
+from ulna.runtime.abi import ALIGNMENT, aligned
 
-ALIGNMENT = 64
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -20,10 +20,6 @@ class Lifetime(NamedTuple):
     size: int
     first: int
     last: int
-
-
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def aligned_bytes(size: int) -> Array:

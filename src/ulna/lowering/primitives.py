@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from ulna.graph import Dimension, Shape, Source
+from ulna.graph import Shape
 from ulna.graph.types import DType, code_range
 from ulna.lowering.expression import Expression, rebuild, walk
 from ulna.lowering.quantized import Requantization
@@ -110,31 +110,6 @@ class Convolution(Contraction):
 @dataclass(frozen=True, eq=False)
 class Depthwise(Contraction):
     """Each output channel sums over the input channel of the same index; the weights' depth is 1."""
-
-
-@dataclass(frozen=True, eq=False)
-class Task:
-    """A primitive with the layers of the model that it does work for."""
-
-    primitive: Primitive
-    sources: tuple[Source, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Repeat:
-    """The body, `count` times. Its views' offsets and its "size" leaves may use the symbol `index`."""
-
-    index: str
-    count: Dimension
-    body: Sequence[Task | Repeat]
-
-
-Routine: TypeAlias = list[Task | Repeat]
-
-
-def tasks(routine: Sequence[Task | Repeat]) -> Iterator[Task]:
-    for item in routine:
-        yield from tasks(item.body) if isinstance(item, Repeat) else [item]
 
 
 def with_views(expression: Expression, change: Callable[[View], View]) -> Expression:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ulna.graph import Dimension, Shape
-from ulna.graph.dimensions import assume_equal, product
+from ulna.graph.dimensions import minimum, product
 from ulna.graph.types import DType
 from ulna.ops.windows import Window
 from ulna.records import Array
@@ -20,9 +20,11 @@ class Role(enum.Enum):
     OUTPUT = enum.auto()
     CONSTANT = enum.auto()
     TEMPORARY = enum.auto()
+    KEPT = enum.auto()
+    """A temporary that a statement reads, swaps or extends, and that fusion must therefore leave."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Buffer:
     dtype: DType
     size: Dimension
@@ -32,6 +34,8 @@ class Buffer:
     """Among the graph's inputs or outputs."""
     data: Array | None = None
     """A constant's content, C-contiguous."""
+    reuses: Buffer | None = None
+    """For an output, an input whose memory and content it takes over if their shapes are equal."""
 
 
 @dataclass(frozen=True)
@@ -79,11 +83,14 @@ class View:
         return self.offset == 0 and product(self.shape) == self.buffer.size and self.is_dense
 
     def broadcast(self, shape: Shape) -> View:
-        """Repeat along new leading axes, and along axes of extent 1."""
-        extra = len(shape) - self.rank
-        fits = all(own == 1 or assume_equal(own, n) for own, n in zip(self.shape, shape[extra:], strict=True))
-        assert fits, f"{self.shape} does not broadcast to {shape}"
-        return View(self.buffer, tuple(shape), (0,) * extra + self.strides, self.offset)
+        """Repeat along new leading axes, and along axes of extent 1, also those that are 1 only at run time."""
+        extra, strides = len(shape) - self.rank, list(self.strides)
+        for axis, (own, extent) in enumerate(zip(self.shape, shape[extra:], strict=True)):
+            if own != extent and not isinstance(own, int):
+                strides[axis] *= minimum(own, 2) // 2
+            else:
+                assert own in (1, extent) or not isinstance(extent, int), f"{self.shape} does not broadcast to {shape}"
+        return View(self.buffer, tuple(shape), (0,) * extra + tuple(strides), self.offset)
 
     def transpose(self, order: Sequence[int]) -> View:
         shape, strides = (tuple(values[axis] for axis in order) for values in (self.shape, self.strides))

@@ -19,11 +19,11 @@ Runner: TypeAlias = Callable[[Graph, Sequence[Array]], Sequence[Array]]
 class ControlFlow(Operator):
     """An operator that only decides which of its subgraphs run. The runtime compiles those on any backend."""
 
-    def steer(self, run: Runner, arrays: Sequence[Array]) -> Sequence[Array]:
+    def direct(self, run: Runner, arrays: Sequence[Array]) -> Sequence[Array]:
         raise NotImplementedError
 
     def evaluate(self, *tensors: Tensor) -> tuple[Array, ...]:
-        return tuple(self.steer(evaluate, [tensor.array for tensor in tensors]))
+        return tuple(self.direct(evaluate, [tensor.array for tensor in tensors]))
 
 
 def _require_types(given: Sequence[TensorType], declared: Sequence[Value], what: str) -> None:
@@ -65,7 +65,7 @@ class If(ControlFlow):
         )
         return types
 
-    def steer(self, run: Runner, arrays: Sequence[Array]) -> Sequence[Array]:
+    def direct(self, run: Runner, arrays: Sequence[Array]) -> Sequence[Array]:
         return run(self.then if arrays[0].item() else self.otherwise, arrays[1:])
 
 
@@ -101,7 +101,7 @@ class While(ControlFlow):
         _require_types([value.type for value in self.body.outputs], self.body.inputs, "the body's inputs")
         return tuple(value.type for value in self.body.inputs)
 
-    def steer(self, run: Runner, arrays: Sequence[Array]) -> Sequence[Array]:
+    def direct(self, run: Runner, arrays: Sequence[Array]) -> Sequence[Array]:
         while run(self.condition, arrays)[0].item():
             arrays = run(self.body, arrays)
         return arrays

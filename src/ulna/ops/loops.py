@@ -46,7 +46,7 @@ class For(ControlFlow):
             require(fits, f"a loop's output of {value.type} cannot be {list(shape)}")
         return tuple(value.type.with_shape(shape) for value, shape in zip(outputs[1:], self.shapes, strict=True))
 
-    def steer(self, run: Runner, arrays: Sequence[Array]) -> Sequence[Array]:
+    def direct(self, run: Runner, arrays: Sequence[Array]) -> Sequence[Array]:
         count = 1 + self.carried
         state, fixed = arrays[1 : 1 + count], arrays[1 + count :]
         collections: list[list[Array]] = [[] for _ in self.body.outputs[count:]]

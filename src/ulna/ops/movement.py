@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulna.graph import Element, Operator, Quantization, Shape, Tensor, TensorType, require
-from ulna.graph.dimensions import assume_at_least, assume_equal, minimum, product
+from ulna.graph.dimensions import assume_at_least, assume_broadcasts, assume_equal, minimum, product
 from ulna.graph.types import round_half_away
 from ulna.ops.elementwise import require_one_scale
 from ulna.ops.windows import Padding
@@ -94,8 +94,7 @@ class Broadcast(Operator):
     def infer(self, x: TensorType) -> TensorType:
         extra = len(self.shape) - x.rank
         pairs = zip(x.shape, self.shape[extra:], strict=False)
-        # A symbol may turn out to be 1, so only a fixed extent is wrong for certain.
-        fits = all(own == 1 or assume_equal(own, extent) or not isinstance(own, int) for own, extent in pairs)
+        fits = all(assume_broadcasts(own, extent) for own, extent in pairs)
         require(extra >= 0 and fits, f"cannot broadcast {x} to {list(self.shape)}")
         axis = channel_axis(x)
         return (x.element if axis is None else with_channel_axis(x.element, axis + extra)).of_shape(self.shape)

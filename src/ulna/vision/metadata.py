@@ -7,8 +7,8 @@ from typing import Any
 
 from ulna.graph import Graph
 from ulna.graph.metadata import Metadata
+from ulna.loading import origin_of
 from ulna.runtime import Model
-from ulna.runtime.model import origin_of
 
 _LONGEST_PROPERTY = 1 << 20
 

@@ -24,7 +24,7 @@ from ulna.ops.frames import FitFrame
 from ulna.ops.movement import Reshape, Transpose
 from ulna.options import checked_shapes
 from ulna.runtime import TensorSpec
-from ulna.runtime.model import describe
+from ulna.runtime.specs import describe
 from ulna.vision.inputs import (
     NORMALIZATIONS,
     Normalization,

@@ -14,6 +14,7 @@ from ulna.graph.rewrite import apply
 from ulna.ops.linear import Convolution, Dense
 from ulna.ops.rounding import Rounding
 from ulna.ops.windows import Window
+from ulna.runtime.artifact import ConstantPool
 
 
 def check(graph, feed, target, folder):
@@ -113,7 +114,7 @@ def test_layers_of_different_sizes_share_a_kernel(dtype, depthwise):
         size = (3, 3) if depthwise else (1, 1)
         specifications = [(shape, size, (1, 1), None if depthwise else 2 * shape[2]) for shape in shapes]
         graph, _ = layers(np.random.default_rng(0), dtype, specifications)
-        kernels = Compilation(graph, targets.named("x86-64-v3")).kernels.values()
+        kernels = Compilation(graph, targets.named("x86-64-v3"), ConstantPool()).kernels.values()
         return sum("fmuladd" in (text := kernel.text("kernel")) or "pmadd" in text for kernel in kernels)
 
     assert count((24, 56, 48), (12, 112, 64), (30, 168, 80)) == 1

@@ -17,7 +17,7 @@ TARGETS = ("cortex-a53", "cortex-a76", "neoverse-v1", "cortex-a7", "x86-64-v2")
 PARTS = 4
 SAMPLED_CASES = 6
 LIBRARY_FUNCTIONS = re.compile(r"getauxval|sched_yield|mem(cpy|set|move)|(floor|ceil|trunc|nearbyint|fmod|fma)f?")
-CANNOT_BE_EXPORTED = re.compile(r".*\((it is translated at run time|its branches|the size of its result).*")
+CANNOT_BE_EXPORTED = re.compile(r".*\((.* needs a run to be translated|there is no kernel for|there are no complex).*")
 
 
 def check(cases, target, folder):
@@ -30,6 +30,9 @@ def check(cases, target, folder):
         except ulna.UnsupportedError as error:
             assert all(map(CANNOT_BE_EXPORTED.fullmatch, str(error).splitlines()[1:])), f"{case.name}: {error}"
             continue
+        except ulna.InputError as error:
+            assert "max_count" in str(error), f"{case.name}: {error}"
+            ulna.export(data, folder, target=target, name=f"case{number}", threads=2, max_count=40)
         oracle = litert(data)
         expected.append([oracle(feed), oracle(feed)])
         subjects[f"case{number}"] = case, Subject(f"case{number}", [feed, feed], expected[-1][0])

@@ -17,12 +17,12 @@ from support.tflite_files import Layer, Tensor, litert, write
 from ulna.backends.cpu import targets
 from ulna.graph import Attribution, Element, Graph, Quantization, Source, State, constant, placeholder
 from ulna.graph.dimensions import symbol
-from ulna.graph.rewrite import apply, apply_many
+from ulna.graph.rewrite import apply
 from ulna.lowering.memory import aligned_bytes
 from ulna.ops.cast import Cast
-from ulna.ops.control import While
 from ulna.ops.elementwise import Arithmetic, Binary
-from ulna.ops.indexing import Gather, nonzero
+from ulna.ops.indexing import Gather
+from ulna.ops.movement import Concatenate, Transpose
 
 EXAMPLES = ROOT / "examples"
 DIGITS = EXAMPLES / "digits.tflite"
@@ -106,7 +106,7 @@ def test_only_entry_points_are_visible_and_nothing_is_writable(target, tmp_path)
     machine = Machine(target)
     ulna.export(running_total(), tmp_path, target=target)
     visible = machine.tool(tmp_path, "nm", "--extern-only", "--defined-only", "--format=just-symbols", "net.o")
-    assert visible.split() == ["net_init", "net_run", "net_run_shared"]
+    assert visible.split() == ["net_init", "net_run", "net_run_shared", "net_run_sized"]
     sections = re.findall(r"^(\.\S+) +[1-9]", machine.tool(tmp_path, "size", "-A", "net.o"), re.MULTILINE)
     assert [name for name in sections if re.match(r"\.t?(data|bss)", name)] == [".data.rel.ro"]
 
@@ -195,13 +195,11 @@ def test_sizes_that_vary_need_a_shape(tmp_path):
 
 
 def test_every_layer_in_the_way_is_listed(tmp_path):
-    x, flag, inner = given("float32", (4,)), given("bool", (), "flag"), given("bool", ())
-    (looped,) = Attribution(Source("spin", "WHILE")).of(
-        apply_many(While(Graph([inner], [inner]), Graph([inner], [inner])), flag)
-    )
-    found = Attribution(Source("find", "WHERE")).of(nonzero(x))
-    with pytest.raises(ulna.UnsupportedError, match=r"(?s)2 layer.*WHILE 'spin' \(.*WHERE 'find' \("):
-        ulna.export(Graph([x, flag], [looped, found], ["a", "b"]), tmp_path)
+    x = given("complex64", (4,))
+    first, second = (Attribution(Source(name, "TRANSPOSE")).of(apply(Transpose((0,)), x)) for name in ("one", "two"))
+    joined = Attribution(Source("join", "CONCATENATION")).of(apply(Concatenate(0), first, second))
+    with pytest.raises(ulna.UnsupportedError, match=r"(?s)cannot be exported.*CONCATENATION 'join'.*no complex"):
+        ulna.export(Graph([x], [joined], ["a"]), tmp_path)
 
     tensors = [Tensor("float32", (2,), name=name) for name in "abc"]
     model = write(Layer("Mystery", tensors[:1], tensors[1:2]), Layer("Riddle", tensors[1:2], tensors[2:]))

@@ -8,25 +8,9 @@ import pytest
 import ulna
 from ulna import builder as nn
 from ulna import system
-from ulna.backends.cpu import llvm, parallel, selection
+from ulna.backends.cpu import llvm, objects
 
 SIZES = (3, 17, 40, 65, 90)
-
-
-@pytest.fixture
-def compilers(monkeypatch):
-    """Shares out even the smallest model, among three threads, and lists the thread of each compilation."""
-    selection.runnable("native")  # A self-check would be listed too.
-    threads, compile_object = [], llvm.compile_object_unlocked
-
-    def record(*arguments):
-        threads.append(threading.current_thread())
-        return compile_object(*arguments)
-
-    monkeypatch.setattr(llvm, "compile_object_unlocked", record)
-    monkeypatch.setattr(system, "usable_processors", lambda: 3)
-    monkeypatch.setattr(parallel, "LEAST_INSTRUCTIONS", 1)
-    return threads
 
 
 def load_and_check():
@@ -37,10 +21,27 @@ def load_and_check():
         np.testing.assert_array_equal(result, np.arange(size) * size)
 
 
-def test_each_share_has_a_thread_that_ends_with_the_load(compilers):
+@pytest.fixture
+def compilers(monkeypatch):
+    """Makes each kernel a batch, with three threads for them, and lists the thread of each compilation."""
+    load_and_check()  # The interpreter and a self-check would be listed too.
+    threads, start = [], llvm.Generator.start
+
+    def record(*arguments):
+        threads.append(threading.current_thread())
+        return start(*arguments)
+
+    monkeypatch.setattr(llvm.Generator, "start", record)
+    monkeypatch.setattr(system, "usable_processors", lambda: 3)
+    monkeypatch.setattr(objects, "BATCH_INSTRUCTIONS", 1)
+    return threads
+
+
+def test_helpers_take_part_and_end_with_the_load(compilers):
     load_and_check()
-    assert len(set(compilers)) == len(compilers) == 3
-    assert [thread for thread in compilers if thread.is_alive()] == [threading.current_thread()]
+    helpers = set(compilers) - {threading.current_thread()}
+    assert len(compilers) == len(SIZES) and 1 <= len(helpers) <= 2
+    assert not any(helper.is_alive() for helper in helpers)
 
 
 def test_the_caller_compiles_all_if_the_system_refuses_threads(compilers, monkeypatch):
@@ -49,17 +50,21 @@ def test_the_caller_compiles_all_if_the_system_refuses_threads(compilers, monkey
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
     load_and_check()
-    assert compilers == [threading.current_thread()] * 3
+    assert compilers == [threading.current_thread()] * len(SIZES)
 
 
-def test_a_failure_in_a_helper_reaches_the_caller(compilers, monkeypatch):
-    compile_object = llvm.compile_object_unlocked
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_what_a_helper_fails_at_is_left_to_the_caller(compilers, monkeypatch, everywhere):
+    start = llvm.Generator.start
 
-    def fail_but_for_the_first_share(*arguments):
-        if compilers or threading.current_thread().name == "ulna compiler":
+    def failing(*arguments):
+        if everywhere or threading.current_thread().name == "ulna compiler":
             raise MemoryError
-        return compile_object(*arguments)
+        return start(*arguments)
 
-    monkeypatch.setattr(llvm, "compile_object_unlocked", fail_but_for_the_first_share)
-    with pytest.raises(ulna.Error, match="memory"):
+    monkeypatch.setattr(llvm.Generator, "start", failing)
+    if everywhere:
+        with pytest.raises(ulna.Error, match="memory"):
+            load_and_check()
+    else:
         load_and_check()

@@ -3,6 +3,7 @@
 A tiny cache and free barriers make even these small networks run in bands and on several threads.
 """
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -11,8 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ulna
-from ulna import system
-from ulna.backends.cpu import chains, compiler, llvm, targets
+from ulna.backends.cpu import chains, compiler, objects, selection, targets
 from ulna.backends.cpu.recipes.portable import Recipes
 from ulna.graph import Element, Graph, Quantization, constant, placeholder
 from ulna.graph.dimensions import symbol
@@ -22,6 +22,7 @@ from ulna.ops.linear import Convolution
 from ulna.ops.movement import Pad
 from ulna.ops.pooling import Pool, Pooling
 from ulna.ops.windows import Window
+from ulna.runtime.artifact import ConstantPool
 
 CHANNELS = st.sampled_from([1, 2, 3, 4, 7, 8, 9, 16, 17, 24, 33, 48])
 PAIRS = {limit: st.tuples(st.integers(1, limit), st.integers(1, limit)) for limit in (2, 3, 4)}
@@ -105,7 +106,8 @@ def build(network, shape):
 def compare(graph, dtype, shapes, threads=(1, 3)):
     reference = ulna.load(graph, backends=["reference"])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(system, "level_2_cache_bytes", lambda *_: 24 << 10)
+        small = dataclasses.replace(selection.runnable("native"), level_2_cache_bytes=24 << 10)
+        patch.setattr(selection, "runnable", lambda _: small)
         patch.setattr(chains, "PHASE_CYCLES", 1)
         for count in threads:
             model = ulna.load(graph, backends=["cpu"], threads=count)
@@ -126,10 +128,10 @@ def test_symbolic_shapes_compile_once(network):
     channels = network["shape"][3]
     graph = build(network, (symbol("batch"), symbol("height"), symbol("width"), channels))
     shapes = [network["shape"], (1, 1, 1, channels), (2, 19, 23, channels)]
-    ulna.load(graph, backends=["cpu"]).close()  # The native runtime is compiled by the first load.
-    compiles, compile_object = [], llvm.compile_object
+    selection.runnable("native")  # A self-check would count too.
+    compiles, finish = [], objects.Builder.finish
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(llvm, "compile_object", lambda *arguments: compiles.append(1) or compile_object(*arguments))
+        patch.setattr(objects.Builder, "finish", lambda builder: compiles.append(1) or finish(builder))
         compare(graph, network["dtype"], shapes, threads=[2])
     assert len(compiles) == 1
 
@@ -151,7 +153,7 @@ def test_winograd(shape, channels, symbolic):
     layers = [layer | {"kind": "dense", "clamped": True}, layer | {"kind": "residual", "clamped": False}]
     declared = (1, symbol("height"), symbol("width"), shape[3]) if symbolic else shape
     graph = build({"dtype": "float32", "seed": 1, "layers": layers}, declared)
-    assert "winograd" in compiler.Compilation(graph, targets.host()).plan_without_code().steps[1].description
+    assert "winograd" in compiler.Compilation(graph, targets.host(), ConstantPool()).steps[1].extent.description
     compare(graph, "float32", [shape, *[(1, 1, 1, shape[3]), (1, 2, 30, shape[3])] * symbolic])
 
 

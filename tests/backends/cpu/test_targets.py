@@ -7,7 +7,8 @@ import ulna
 from support import ROOT
 from ulna import system
 from ulna.backends import Options
-from ulna.backends.cpu import CpuBackend, llvm, selection, self_check, targets
+from ulna.backends.cpu import llvm, selection, self_check, targets
+from ulna.backends.cpu.backend import CpuBackend
 from ulna.backends.cpu.recipes.portable import Dot
 
 DIGITS = ROOT / "examples" / "digits.tflite"

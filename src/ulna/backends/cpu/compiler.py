@@ -1,138 +1,209 @@
-"""From a graph to a plan: lower, stage, emit a kernel for each primitive, and gather their constants."""
+"""From a lowered graph to a plan: stage, emit a kernel for each primitive, form chains, and write the programs."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-import numpy as np
-
-from ulna.backends.cpu import ir
+from ulna import system
+from ulna.backends.cpu import chains, ir, objects
+from ulna.backends.cpu.chains import Chain, form_chains
 from ulna.backends.cpu.kernels.dispatch import emit_kernel
 from ulna.backends.cpu.kernels.kernel import Location, Problem
-from ulna.backends.cpu.parallel import compile_kernels
-from ulna.backends.cpu.plan import (
-    ARENA,
-    CONSTANTS,
-    FIRST_INPUT,
-    IMAGE,
-    Address,
-    Feed,
-    Plan,
-    Step,
-    StepLoop,
-    Storage,
-    kernel_name,
-)
 from ulna.backends.cpu.recipes import recipes_for
+from ulna.backends.cpu.schedule import Bounds, Ends, Item, Problems, Schedule
 from ulna.backends.cpu.staging import Border, Staging
-from ulna.backends.cpu.targets import Target
-from ulna.graph import Dimension, Graph
-from ulna.graph.dimensions import product, symbol
+from ulna.backends.cpu.steps import IMAGE, Constant, Feed, Step
+from ulna.backends.cpu.targets import NATIVE, Target, check_float16
+from ulna.graph import Dimension, Graph, Source, Symbolic
+from ulna.graph.axis_names import default_of
+from ulna.graph.dimensions import product, substitute, symbol
 from ulna.lowering.expression import Expression, rebuild, size
 from ulna.lowering.lower import lower
-from ulna.lowering.memory import aligned, aligned_bytes
-from ulna.lowering.primitives import (
-    Contraction,
-    Primitive,
-    Repeat,
-    Task,
-    with_views,
-)
-from ulna.lowering.views import Buffer, Role, View
-from ulna.records import Array
+from ulna.lowering.primitives import Contraction, Primitive, with_views
+from ulna.lowering.routine import Repeat, Routine, Statement, Task, bodies, with_bodies
+from ulna.lowering.views import Role, View
+from ulna.runtime.abi import kernel_name
+from ulna.runtime.artifact import ConstantPool
+from ulna.runtime.native import NativePlan
+
+USUAL_SIDE, USUAL_LENGTH = 256, 64
+"""Of a picture, and of any other axis that varies but the batch. Chains are formed for these."""
+USUAL_THREADS = 4
 
 
 class Compilation:
-    """A graph's kernels as IR, and everything else that goes into its plan."""
+    """A graph's kernels as IR, and its steps. Packed weights go into the pool as each kernel is written."""
 
-    def __init__(self, graph: Graph, target: Target, *, float16: bool = False) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target,
+        pool: ConstantPool,
+        *,
+        float16: bool = False,
+        routine: Routine | None = None,
+        written: Callable[[str, ir.Function], None] = lambda name, kernel: None,
+    ) -> None:
+        """`routine` is the lowered graph, if the caller has it. `written` is told of each new kernel."""
         self.graph, self.target, self.recipes = graph, target, recipes_for(target)
         self.kernels: dict[str, ir.Function] = {}
+        self.steps: list[Step] = []
+        self.problems = Problems()
+        self._pool, self._written = pool, written
         self._kernel_numbers: dict[str, int] = {}
-        self._buffers: dict[Buffer, int] = {}
-        self._storage: list[Storage] = []
-        self._constants: list[tuple[int, Array]] = []
-        self._constant_bytes = 0
-        self._problems: list[str] = []
-        self._staging = Staging(lower(graph), self.recipes, float16=float16 and "fullfp16" in target.features)
-        self._steps = self._steps_of(self._staging.routine)
+        self._usual_sizes = _usual_sizes(graph)
+        self._usual = functools.cache(self._at_usual_sizes)
+        if float16:
+            check_float16(target)
+        halved = float16 and "fullfp16" in target.features
+        staging = Staging(lower(graph) if routine is None else routine, self.recipes, float16=halved)
+        self._feeds = staging.feeds
+        self._routine = self._with_steps(staging.routine)
+        self._feeds = {}
 
-    def plan(self) -> Plan:
-        code = compile_kernels(self.kernels, self.target)
-        return replace(self.plan_without_code(), code=code)
+    def schedules(self, bounds: Bounds | None = None) -> list[Schedule]:
+        """For one thread, and for more. One serves both where their chains are the same."""
+        if bounds:
+            self._usual_sizes |= bounds.symbols
+        threads = max(system.usable_cores(), 2) if self.target.name == NATIVE else USUAL_THREADS
+        threads = bounds.threads if bounds else threads
+        is_short = self._cycles(self._routine) < chains.PHASES_TO_START * chains.PHASE_CYCLES
+        alone, shared = (self._with_chains(self._routine, count) for count in (1, 1 if is_short else threads))
+        ways = [(shared, threads > 1)] if _cuts(alone) == _cuts(shared) else [(alone, False), (shared, True)]
+        cache_bytes, ends = self.target.level_2_cache_bytes, self._ends()
+        return [
+            Schedule(
+                items, ends, self.problems, is_shared=many, is_short=is_short, cache_bytes=cache_bytes, bounds=bounds
+            )
+            for items, many in ways
+        ]
 
-    def plan_without_code(self) -> Plan:
-        constants = aligned_bytes(self._constant_bytes)
-        for offset, array in self._constants:
-            constants[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)
-        inputs, outputs = (tuple(value.type for value in values) for values in (self.graph.inputs, self.graph.outputs))
-        storage, problems = tuple(self._storage), tuple(self._problems)
-        return Plan(inputs, outputs, (), len(self.kernels), constants, storage, self._steps, problems)
+    def _ends(self) -> Ends:
+        graph = self.graph
+        used = [a.buffer for step in self.steps for a in step.arguments if isinstance(a, Location)]
+        used += [buffer.reuses for buffer in used if buffer.reuses]
+        buffers = {(b.role, b.position): b for b in used if b.role in (Role.INPUT, Role.OUTPUT)}
+        inputs, outputs = ([value.type for value in values] for values in (graph.inputs, graph.outputs))
+        return Ends(inputs, outputs, buffers, frozenset(n for n, x in enumerate(graph.inputs) if not graph.uses[x]))
 
-    def _steps_of(self, routine: Sequence[Task | Repeat]) -> tuple[Step | StepLoop, ...]:
-        return tuple(
-            StepLoop(item.index, item.count, self._steps_of(item.body))
-            if isinstance(item, Repeat)
-            else self._step(item, following if following in self._staging.feeds else None)
+    def _at_usual_sizes(self, dimension: Dimension) -> int:
+        names = dimension.symbols if isinstance(dimension, Symbolic) else ()
+        return max(int(substitute(dimension, {name: self._usual_sizes.get(name, USUAL_LENGTH) for name in names})), 0)
+
+    def _cycles(self, routine: Sequence[Statement]) -> int:
+        return sum(
+            self._usual(item.images) * self._usual(item.extent.cycles)
+            if isinstance(item, Step)
+            else sum(map(self._cycles, bodies(item))) * (self._usual(item.count) if isinstance(item, Repeat) else 1)
+            for item in routine
+        )
+
+    def _with_chains(self, routine: Sequence[Statement], threads: int) -> list[Item]:
+        items: list[Item] = []
+        for are_steps, group in itertools.groupby(routine, lambda item: isinstance(item, Step)):
+            if are_steps:
+                steps = [item for item in group if isinstance(item, Step)]
+                items += form_chains(steps, self._usual, threads, self.target.level_2_cache_bytes)
+            else:
+                items += [with_bodies(item, lambda body: self._with_chains(body, threads)) for item in group]
+        return items
+
+    def _with_steps(self, routine: Sequence[Statement]) -> Routine:
+        return [
+            self._step(item, following) if isinstance(item, Task) else with_bodies(item, self._with_steps)
             for item, following in zip(routine, [*routine[1:], None], strict=False)
-        )
+        ]
 
-    def _step(self, task: Task, fed: Task | None) -> Step:
-        """`fed` is the next task, if this one writes its whole input."""
-        primitive = task.primitive
+    def _step(self, task: Task, following: Statement | None) -> Step:
+        primitive, writes = task.primitive, self._feed_of(following)
         images: Dimension = 1
-        if fed or isinstance(primitive, Contraction):
+        if writes or isinstance(primitive, Contraction):
             images, primitive = primitive.output.shape[0], _one_image(primitive)
-        kernel, extent = emit_kernel(primitive, self.recipes, by_rows=bool(fed))
+        kernel, extent = emit_kernel(primitive, self.recipes, by_rows=bool(writes))
         number = self._kernel_numbers.setdefault(kernel.text("kernel"), len(self._kernel_numbers))
-        self.kernels.setdefault(kernel_name(number), kernel)
-        border = self._staging.feeds.get(task)
-        return Step(
+        if kernel_name(number) not in self.kernels:
+            self.kernels[kernel_name(number)] = kernel
+            self._written(kernel_name(number), kernel)
+        sources = task.sources or (following.sources if writes and isinstance(following, Task) else ())
+        arguments = tuple(self._argument(argument, sources) for argument in kernel.arguments)
+        kernel.forget_arguments()
+        step = Step(
+            task.primitive,
+            sources,
+            len(self.steps),
             number,
-            tuple(self._argument(argument, task) for argument in kernel.arguments),
+            arguments,
             images,
-            extent.rows,
-            extent.grain,
-            extent.panels,
-            extent.cycles,
-            extent.weight_bytes,
+            extent,
             product(primitive.output.shape) * primitive.output.dtype.itemsize,
-            self._feed(primitive, border) if border and isinstance(primitive, Contraction) else None,
-            task.sources or (fed.sources if fed else ()),
-            extent.description,
+            self._feed_of(task),
+            writes,
         )
+        self.steps.append(step)
+        return step
 
-    def _feed(self, consumer: Contraction, border: Border) -> Feed:
-        view, window = consumer.input, consumer.window
+    def _feed_of(self, consumer: Statement | None) -> Feed | None:
+        if not (isinstance(consumer, Task) and consumer in self._feeds and isinstance(consumer.primitive, Contraction)):
+            return None
+        view, window = consumer.primitive.input, consumer.primitive.window
+        border: Border = self._feeds[consumer]
         (top, bottom), (left, right) = border.padding
         pixel = view.shape[3] * view.dtype.itemsize
         pitch, width = view.shape[2] * pixel, (view.shape[2] - left - right) * pixel
-        number = self._buffer(view.buffer)
-        return Feed(number, pitch, top, bottom, left * pixel, width, border.fill, window.strides[0], window.spans[0])
+        return Feed(
+            view.buffer, pitch, top, bottom, left * pixel, width, border.fill, window.strides[0], window.spans[0]
+        )
 
-    def _argument(self, argument: Location | Problem | Dimension, task: Task) -> Address | Dimension:
-        if isinstance(argument, Location):
-            return Address(self._buffer(argument.buffer), argument.offset * argument.buffer.dtype.itemsize)
+    def _argument(
+        self, argument: Location | Problem | Dimension, sources: Sequence[Source]
+    ) -> Location | Constant | Dimension:
         if isinstance(argument, Problem):
-            layers = ", ".join(map(str, task.sources))
-            self._problems.append(f"{layers}: {argument.message}" if layers else argument.message)
-            return len(self._problems)
+            return self.problems.status(sources, argument.message)
+        if isinstance(argument, Location) and argument.buffer.data is not None:
+            return Constant(self._pool.add(argument.buffer.data) + argument.offset * argument.buffer.dtype.itemsize)
         return argument
 
-    def _buffer(self, buffer: Buffer) -> int:
-        if buffer not in self._buffers:
-            self._buffers[buffer] = len(self._storage)
-            if buffer.data is not None:
-                self._storage.append(Storage(CONSTANTS, self._constant_bytes))
-                self._constants.append((self._constant_bytes, buffer.data))
-                self._constant_bytes += aligned(buffer.data.nbytes)
-            elif buffer.role is Role.TEMPORARY:
-                self._storage.append(Storage(ARENA, size=buffer.size * buffer.dtype.itemsize))
-            else:
-                before = len(self.graph.inputs) if buffer.role is Role.OUTPUT else 0
-                self._storage.append(Storage(FIRST_INPUT + before + buffer.position))
-        return self._buffers[buffer]
+
+class Notes(NamedTuple):
+    """How a plan was made."""
+
+    graph: Graph
+    steps: Sequence[Step]
+    schedules: Sequence[Schedule]
+
+
+def compile_plan(
+    graph: Graph, target: Target, pool: ConstantPool, *, float16: bool = False, routine: Routine | None = None
+) -> NativePlan:
+    with objects.Builder(target) as builder:
+        compilation = Compilation(graph, target, pool, float16=float16, routine=routine, written=builder.add)
+        schedules = compilation.schedules()
+        kernels, machine = builder.finish()
+    return NativePlan(
+        machine,
+        kernels,
+        tuple(schedule.program for schedule in schedules),
+        tuple(value.dtype for value in graph.outputs),
+        tuple(compilation.problems.numbers),
+        notes=Notes(graph, compilation.steps, schedules),
+    )
+
+
+def _usual_sizes(graph: Graph) -> dict[str, int]:
+    return {
+        extent.name: default_of(extent) or (1 if axis == 0 else USUAL_SIDE if value.rank > 3 else USUAL_LENGTH)
+        for value in reversed(graph.inputs)
+        for axis, extent in enumerate(value.shape)
+        if isinstance(extent, Symbolic) and extent.name
+    }
+
+
+def _cuts(items: Sequence[Item]) -> list[object]:
+    return [len(item.steps) if isinstance(item, Chain) else list(map(_cuts, bodies(item))) for item in items]
 
 
 def _one_image(primitive: Primitive) -> Primitive:

@@ -385,6 +385,17 @@ class Function:
         yield
         self.emit(f"br label %{after}\n{after}:")
 
+    def switch(self, selector: Value, cases: Sequence[int]) -> Iterator[int]:
+        """A block for each case: `for case in switch(...)`. Any other value does nothing."""
+        labels, after = [self._fresh() for _ in cases], self._fresh()
+        table = " ".join(f"{selector.type} {case:d}, label %{label}" for case, label in zip(cases, labels, strict=True))
+        self.emit(f"switch {selector}, label %{after} [{table}]")
+        for case, label in zip(cases, labels, strict=True):
+            self.emit(f"{label}:")
+            yield case
+            self.emit(f"br label %{after}")
+        self.emit(f"{after}:")
+
     @contextlib.contextmanager
     def forever(self) -> Iterator[Exit]:
         """A loop that ends only by calling what it yields."""

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulna.backends.cpu.compiler import Compilation
-from ulna.backends.cpu.program import CpuProgram
+from ulna.backends.cpu.compiler import compile_plan
 from ulna.backends.cpu.targets import Target
 from ulna.graph import Element, Graph, Quantization, Value
 from ulna.graph.evaluate import evaluate
@@ -18,6 +17,8 @@ from ulna.ops.layouts import subscript
 from ulna.ops.linear import Convolution, Dense
 from ulna.ops.windows import Window
 from ulna.records import Array
+from ulna.runtime.artifact import ConstantPool
+from ulna.runtime.pipeline import Host
 
 _SHAPE = (1, 7, 15, 83)
 """No extent fills a whole number of tiles, and the channels fill several of the widest."""
@@ -29,7 +30,8 @@ def passes(target: Target) -> bool:
     inputs = [placeholder(_element(np.dtype(name), 1.0).of_shape(_SHAPE)) for name in ("float32", "int8", "uint8")]
     graph = Graph(inputs, [output for x in inputs for output in _layers(x, random)])
     arrays = [_numbers(x.dtype, _SHAPE, random) for x in inputs]
-    results = CpuProgram(Compilation(graph, target).plan(), 1).run(arrays, {})
+    plan = compile_plan(graph, target, pool := ConstantPool())
+    results = plan.start(Host(pool.constants(), 1))(arrays, {})
     return all(map(np.array_equal, results, evaluate(graph, arrays)))
 
 

@@ -16,7 +16,8 @@ from ulna.backends.cpu.recipes.portable import Recipes
 from ulna.graph.types import code_range, is_float
 from ulna.lowering.expression import load
 from ulna.lowering.fusion import fuse
-from ulna.lowering.primitives import Contraction, Map, Reduce, Repeat, Routine, Task, tasks
+from ulna.lowering.primitives import Contraction, Map, Reduce
+from ulna.lowering.routine import Routine, Statement, Task, tasks, with_bodies
 from ulna.lowering.safety import require_safe
 from ulna.lowering.views import Buffer, Role, View
 from ulna.ops.windows import Padding, Window
@@ -47,11 +48,11 @@ class Staging:
         self._readers = Counter(view.buffer for task in tasks(fused) for view in task.primitive.reads())
         self.routine = self._chained(fused)
 
-    def _staged(self, routine: Sequence[Task | Repeat]) -> Routine:
+    def _staged(self, routine: Sequence[Statement]) -> Routine:
         staged: Routine = []
         for item in routine:
-            if isinstance(item, Repeat):
-                staged.append(replace(item, body=self._staged(item.body)))
+            if not isinstance(item, Task):
+                staged.append(with_bodies(item, self._staged))
             elif isinstance(item.primitive, Contraction):
                 *copies, contraction = self._with_staging(item.primitive)
                 staged += [*(Task(copy, ()) for copy in copies), Task(contraction, item.sources)]
@@ -85,18 +86,18 @@ class Staging:
             replace(primitive, input=padded, window=valid, zero_point=zero_point - shift, origin=view.dtype),
         ]
 
-    def _chained(self, routine: Sequence[Task | Repeat]) -> Routine:
+    def _chained(self, routine: Sequence[Statement]) -> Routine:
         """Move each producer that feeds a contraction to just before it, and note the pair."""
         pending = list(routine)
         ordered: Routine = []
         written = {item.primitive.output.buffer: item for item in routine if isinstance(item, Task)}
-        placed: set[Task | Repeat] = set()
+        placed: set[Statement] = set()
         while pending:
             item = pending.pop()
             if item in placed:
                 continue
             placed.add(item)
-            ordered.append(replace(item, body=self._chained(item.body)) if isinstance(item, Repeat) else item)
+            ordered.append(with_bodies(item, self._chained))
             if isinstance(item, Task) and isinstance(item.primitive, Contraction):
                 producer = written.get(item.primitive.input.buffer)
                 if producer and producer not in placed and self._feeds(producer, item.primitive):

@@ -33,20 +33,9 @@ from ulna.lowering.expression import Expression, walk
 from ulna.lowering.fusion import fuse
 from ulna.lowering.lower import lower
 from ulna.lowering.matrix_product import MatrixProduct
-from ulna.lowering.primitives import (
-    Contraction,
-    Convolution,
-    Depthwise,
-    Map,
-    Primitive,
-    RaggedReduce,
-    Reduce,
-    Repeat,
-    Routine,
-    Task,
-    tasks,
-)
+from ulna.lowering.primitives import Contraction, Convolution, Depthwise, Map, Primitive, RaggedReduce, Reduce
 from ulna.lowering.procedures import Scan, Scatter, Sort, Suppress
+from ulna.lowering.routine import Check, Repeat, Routine, Statement, Task, statements, tasks
 from ulna.lowering.views import Role
 
 LARGEST_INDEX = 2**31 - 1
@@ -70,6 +59,8 @@ _EMITTERS: dict[type, Callable[..., None]] = {
 
 def require_supported(routine: Routine, device: Device) -> None:
     """Raises `UnsupportedError` with the reason why the device cannot run these primitives."""
+    is_plain = all(isinstance(item, Statement | Check) for item in statements(routine))
+    decline_unless(is_plain, "a size in it depends on data")
     for primitive in (task.primitive for task in tasks(routine)):
         decline_unless(type(primitive) in _EMITTERS, f"there is no kernel for {type(primitive).__name__}")
         decline_unless(
@@ -91,7 +82,7 @@ def require_supported(routine: Routine, device: Device) -> None:
 def compile_graph(graph: Graph, device: Device, choose: Callable[[Primitive], Tiling]) -> DevicePlan:
     for value in (*graph.inputs, *graph.outputs):
         value.type.static_shape  # noqa: B018  Raises UndecidableError before any work is done.
-    routine = fuse(without_attention(as_reductions(lower(graph))))
+    routine = fuse(without_attention(as_reductions(lower(graph, checked=False))))
     require_supported(routine, device)
     compilation = Compilation(routine, device)
     plan = compilation.plan(compilation.launches(routine, choose))
@@ -114,13 +105,13 @@ class Compilation:
         self._problems: list[str] = []
 
     def launches(
-        self, routine: Sequence[Task | Repeat], choose: Callable[[Primitive], Tiling]
+        self, routine: Sequence[Statement], choose: Callable[[Primitive], Tiling]
     ) -> tuple[Launch | LaunchLoop, ...]:
         launches: list[Launch | LaunchLoop] = []
         for item in routine:
             if isinstance(item, Repeat):
                 launches.append(LaunchLoop(item.index, int(item.count), self.launches(item.body, choose)))
-            else:
+            elif isinstance(item, Task):
                 primitive = _restated(item.primitive)
                 launches.append(self.launch(Task(primitive, item.sources), choose(primitive)))
         return tuple(launches)

@@ -9,13 +9,13 @@ import numpy as np
 
 from ulna.backends.opencl.plan import DeviceBlock, DevicePlace
 from ulna.lowering.memory import Lifetime, aligned, plan_memory
-from ulna.lowering.primitives import Repeat, Task, tasks
+from ulna.lowering.routine import Statement, tasks
 from ulna.lowering.views import Buffer, Role
 from ulna.records import Array
 
 
 class Layout:
-    def __init__(self, routine: Sequence[Task | Repeat]) -> None:
+    def __init__(self, routine: Sequence[Statement]) -> None:
         # A checker such as Oclgrind sees an overrun only at the end of a block.
         self._separate = bool(os.environ.get("ULNA_OPENCL_SEPARATE_BUFFERS"))
         self._sizes: list[int] = []
@@ -60,7 +60,7 @@ class Layout:
         return DevicePlace(len(self._sizes) - 1)
 
 
-def _lifetimes(routine: Sequence[Task | Repeat]) -> dict[Buffer, Lifetime]:
+def _lifetimes(routine: Sequence[Statement]) -> dict[Buffer, Lifetime]:
     """A loop is one step, because a later turn may read what an earlier one left."""
     lifetimes: dict[Buffer, Lifetime] = {}
     for step, item in enumerate(routine):

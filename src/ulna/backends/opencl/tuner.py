@@ -10,7 +10,8 @@ from ulna.backends.opencl.devices import Device
 from ulna.backends.opencl.program import DeviceProgram
 from ulna.backends.opencl.tiling import Tiling, choices, describe, distances, guess
 from ulna.backends.opencl.tuning_file import TunedTiling, TuningFile
-from ulna.lowering.primitives import Contraction, Map, Primitive, Task
+from ulna.lowering.primitives import Contraction, Map, Primitive
+from ulna.lowering.routine import Task
 
 log = logging.getLogger("ulna")
 

@@ -17,9 +17,7 @@ def command(clear: bool, as_json: bool) -> None:
     ULNA_CACHE_DIR moves it. ULNA_CACHE_BYTES sets its size, such as 500M, and 0 turns it off.
     """
     folder, capacity = cache.folder(), cache.CAPACITY.value
-    removed = cache.files() if clear else []
-    for file in removed:
-        cache.remove(file)
+    removed = cache.clear() if clear else []
     files = cache.files()
     entries, size = sum(not file.is_partial for file in files), sum(file.size for file in files)
     freed = sum(file.size for file in removed)

@@ -26,8 +26,8 @@ from ulna.compat.engine import Settings, present_backends, tuning_level
 from ulna.compiler.sources import import_graph, read_source
 from ulna.insight.peers import run_peer
 from ulna.insight.watching import LayerOutput
+from ulna.loading import origin_of
 from ulna.records import Array
-from ulna.runtime.model import origin_of
 
 Arrays = Mapping[str, Array]
 

@@ -27,7 +27,7 @@ from ulna.quantization import DEFAULT_BUDGET, WEIGHT_BITS
 from ulna.quantization.report import Report
 from ulna.quantization.samples import SampleError
 from ulna.records import Array
-from ulna.runtime.model import describe
+from ulna.runtime.specs import describe
 
 _TIMED_RUNS, _TIMING_SECONDS = 50, 2.0
 

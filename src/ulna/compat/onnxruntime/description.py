@@ -50,16 +50,12 @@ def type_name(dtype_name: str) -> str:
     return f"tensor({ {'float32': 'float', 'float64': 'double'}.get(dtype_name, dtype_name) })"
 
 
-def self_contained(data: memoryview, path: Path | None, *, anonymous_axes: bool = False) -> bytes:
-    """The model with its external data inside it; and if asked, with no names on its inputs' axes."""
+def self_contained(data: memoryview, path: Path | None) -> bytes:
+    """The model with its external data inside it."""
     from ulna.formats.onnx.file import message
     from ulna.formats.onnx.storage import Storage
 
-    model = message(data)
-    for info in model.graph.input if anonymous_axes else ():
-        for extent in info.type.tensor_type.shape.dim:
-            extent.ClearField("dim_param")
-    return Storage(data, ExternalFiles(path)).embedded(model)
+    return Storage(data, ExternalFiles(path)).embedded(message(data))
 
 
 def _describe(data: memoryview) -> tuple[Any, ...]:

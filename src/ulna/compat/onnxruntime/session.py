@@ -60,17 +60,14 @@ class InferenceSession:
         self._model = None
         with raising(Fail):
             if not self._description.unranked:
-                self._model = self._model_for((), False)
+                self._model = self._model_for(())
                 self._complete_outputs(self._model)
             if options.optimized_model_filepath:
                 self._save(Path(options.optimized_model_filepath), data)
         self._record("session_initialization", self._started)
 
-    def _load(self, shapes: tuple[tuple[str, tuple[int, ...]], ...], anonymous_axes: bool) -> Model:
-        if not anonymous_axes:
-            return self._settings.load(self._source, dict(shapes))
-        loosened = self_contained(read_source(self._source)[0], self._file, anonymous_axes=True)
-        return self._settings.load(loosened, dict(shapes))
+    def _load(self, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> Model:
+        return self._settings.load(self._source, dict(shapes))
 
     def _with_sizes(self, argument: NodeArg) -> NodeArg:
         shape = [self._sizes.get(extent, extent) if isinstance(extent, str) else extent for extent in argument.shape]
@@ -122,18 +119,14 @@ class InferenceSession:
 
     def _results(self, feed: dict[str, Any]) -> dict[str, Array]:
         if self._model and not self._sizes:
-            try:
-                return self._model.run(feed)
-            except InputError:
-                if not self._names_disagree(feed):
-                    raise
+            return self._model.run(feed)
         for name, size in self._named_sizes(feed):
             if self._sizes.get(name, size) != size:
                 raise InputError(f"the session's options fix {name} at {self._sizes[name]}, but it is {size}")
         if missing := [name for name in self._description.unranked if name not in feed]:
             raise InputError(f"the inputs {missing} are missing")
         shapes = tuple((name, np.shape(feed[name])) for name in self._description.unranked)
-        return self._model_for(shapes, self._names_disagree(feed)).run(feed)
+        return self._model_for(shapes).run(feed)
 
     def _named_sizes(self, feed: Mapping[str, Any]) -> set[tuple[str, int]]:
         return {
@@ -143,16 +136,9 @@ class InferenceSession:
             if isinstance(extent, str)
         }
 
-    def _names_disagree(self, feed: Mapping[str, Any]) -> bool:
-        """ONNX Runtime lets axes of one name differ, and some exporters count on that."""
-        sizes = self._named_sizes(feed)
-        return len(dict(sizes)) < len(sizes)
-
     def _input_error(self, feed: Mapping[str, Any], error: InputError) -> Exception:
         if missing := [argument.name for argument in self._inputs if argument.name not in feed]:
             return ValueError(f"Required inputs ({missing}) are missing from input feed ({list(feed)}).")
-        if overridden := [argument.name for argument in self._description.overridable if argument.name in feed]:
-            return InvalidArgument(f"Ulna compiles the initializers {overridden} in, so a run cannot override them")
         return InvalidArgument(str(error))
 
     def run_async(
@@ -202,8 +188,8 @@ class InferenceSession:
         return copy.deepcopy(self._outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """Ulna compiles every initializer in."""
-        return []
+        """The first run that gives one compiles the model again, with that as an input."""
+        return list(self._description.overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
         return self._description.metadata

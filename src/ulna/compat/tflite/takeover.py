@@ -100,7 +100,7 @@ class Takeover:
         backends = settings.create_backends()
 
         def check(graph: Graph) -> None:
-            (compiler := Compiler(backends)).prepare(graph)
+            compiler = Compiler(graph, backends)
             require_supported(compiler.assignments)
 
         def start(context: int, description: int, length: int) -> int:

@@ -11,7 +11,7 @@ from ulna.graph.dimensions import product
 from ulna.lowering.block_product import BlockProduct, Panels, RoundRuns
 from ulna.lowering.context import Context, decline_unless, lowers
 from ulna.lowering.expression import coordinate, literal, load, result
-from ulna.lowering.primitives import Task
+from ulna.lowering.routine import Task
 from ulna.lowering.rules.indexing import checked_positions
 from ulna.lowering.views import View
 from ulna.ops.blocks import BlockDense, BlockGather, Blocks

@@ -6,10 +6,12 @@ import numpy as np
 
 from ulna.graph import Node
 from ulna.lowering.context import Context, lowers
-from ulna.lowering.expression import size
-from ulna.lowering.views import View
+from ulna.lowering.expression import load, size
+from ulna.lowering.routine import Branch
+from ulna.lowering.views import Role, View
 from ulna.ops.bits import BitCast
-from ulna.ops.extents import After, Extents, Guess
+from ulna.ops.extents import After, Extents, Guess, Measure
+from ulna.ops.stores import Append
 
 
 @lowers(Extents)
@@ -18,6 +20,28 @@ def lower_extents(context: Context, node: Node, operator: Extents) -> View:
     for position, entry in enumerate(operator.entries):
         context.write(output.slice(0, position, 1), size(entry, np.int64).cast(operator.dtype))
     return context.reshape(output, operator.shape)
+
+
+@lowers(Measure)
+def lower_measure(context: Context, node: Node, operator: Measure) -> View:
+    context.measure(operator.size, context.view(node.operands[0]))
+    return View.allocate(node.output.dtype, node.output.shape)
+
+
+@lowers(Append)
+def lower_append(context: Context, node: Node, operator: Append) -> list[View]:
+    (store, filled, new), axis = map(context.view, node.operands), operator.axis
+    grown, length = View.allocate(store.dtype, node.outputs[0].shape), filled.shape[0]
+    with context.block() as copying:
+        context.write(grown.slice(axis, 0, length), load(store.slice(axis, 0, length)))
+    if store.buffer.role is Role.INPUT and store.is_whole and node.outputs[0] in context.results:
+        grown.buffer.reuses = store.buffer
+        if operator.capacity != store.shape[axis]:
+            context.routine.append(Branch(operator.capacity - store.shape[axis], copying))
+    else:
+        context.routine += copying
+    context.write(grown.region([length if other == axis else 0 for other in range(new.rank)], new.shape), load(new))
+    return [grown, View.allocate(filled.dtype, node.outputs[1].shape)]
 
 
 @lowers(After, Guess)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulna.graph import Dimension, Node
-from ulna.graph.dimensions import assume_at_least, assume_equal
+from ulna.graph.dimensions import assume_at_least
 from ulna.lowering import quantized
 from ulna.lowering.context import Context, decline_unless, lowers
 from ulna.lowering.expression import Expression, literal, load
@@ -28,10 +28,7 @@ def lower_transpose(context: Context, node: Node, operator: Transpose) -> View:
 
 @lowers(Broadcast)
 def lower_broadcast(context: Context, node: Node, operator: Broadcast) -> View:
-    view = context.view(node.operands[0])
-    pairs = zip(reversed(view.shape), reversed(operator.shape), strict=False)
-    decline_unless(all(own == 1 or assume_equal(own, n) for own, n in pairs), "an extent is only 1 at run time")
-    return view.broadcast(operator.shape)
+    return context.view(node.operands[0]).broadcast(operator.shape)
 
 
 @lowers(Slice)
@@ -90,6 +87,8 @@ def _repeat_edges(context: Context, view: View, axis: int, operator: Pad) -> Vie
         PadMode.WRAP: (extent - before, 0, 1, extent),
     }[operator.mode]
     if assume_at_least(widest, before) and assume_at_least(widest, after):
+        for border in (before, after):
+            context.require(widest - border)
         parts = view.slice(axis, leading, before, step), view, view.slice(axis, trailing, after, step)
         return _join(context, View.allocate(view.dtype, shape), axis, [(p.shape[axis], load(p)) for p in parts])
     origins = operator.origins(axis, int(extent)).reshape(-1, *[1] * (view.rank - axis - 1))

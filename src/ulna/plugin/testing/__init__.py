@@ -20,11 +20,12 @@ import numpy as np
 from ulna import backends, plugin
 from ulna.backends import Options
 from ulna.backends.plugins.adapter import Adapter
-from ulna.compiler.pipelines import compile_graph
+from ulna.compiler.pipelines import start_graph
 from ulna.errors import Error, UnsupportedError
 from ulna.graph import Graph
 from ulna.graph.evaluate import evaluate
 from ulna.graph.types import is_float
+from ulna.loading import host_for
 from ulna.plugin.testing.table import TABLE, Maker
 from ulna.records import Array
 
@@ -58,7 +59,7 @@ def check(backend: str | type[plugin.Backend], case: str, *, steps: int = 0) -> 
     maker = Maker(element, np.random.default_rng(zlib.crc32(case.encode())))
     graph = maker.graph(build(maker))
     try:
-        run = compile_graph(graph, [subject]).start([subject])
+        run = start_graph(graph, host_for([subject], None))
         # The second run finds a program that keeps values from the first, or that takes its inputs to be dense.
         for arrays in (maker.arrays(), [_strided(array) for array in maker.arrays()]):
             if difference := _difference(graph, run(arrays, {}), evaluate(graph, arrays), steps):

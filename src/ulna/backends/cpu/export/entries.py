@@ -1,4 +1,4 @@
-"""An exported object as IR: its three entry points, around the same kernels and walker that run in Python.
+"""An exported object as IR: its entry points, around the same kernels and interpreter that run in Python.
 
 A run is a meeting of the caller's threads. The first to arrive leads: it describes the job, and declares it
 finished. The last to leave resets the counters. No thread ever waits for one that has not arrived.
@@ -6,24 +6,25 @@ finished. The last to leave resets the counters. No thread ever waits for one th
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import functools
+import operator
+from collections.abc import Iterator
 
-import numpy as np
-
-from ulna.backends.cpu import ir, job, walker
+from ulna.backends.cpu import ir, machine
 from ulna.backends.cpu.compiler import Compilation
 from ulna.backends.cpu.export import processor
-from ulna.backends.cpu.export.layout import Layout, Status
-from ulna.backends.cpu.ir import INT32, INT64, Function, Pointer, Value
-from ulna.backends.cpu.job import Job, Pool
-from ulna.backends.cpu.plan import kernel_name
+from ulna.backends.cpu.export.layout import End, Layout, ProgramPlaces, Status
+from ulna.backends.cpu.ir import INT32, INT64, Function, Index, Pointer, Value
+from ulna.backends.cpu.machine.interpreter import INTERPRET
+from ulna.backends.cpu.machine.sharing import HELP, await_count
+from ulna.backends.cpu.machine.words import BYTE, address_of, call, copy, get, put, read_word, update_word
 from ulna.backends.cpu.recipes.portable import Recipes
-from ulna.backends.cpu.walker import address_of, await_count, read_word, update_word
-from ulna.lowering.memory import ALIGNMENT
+from ulna.runtime.abi import ALIGNMENT, Job, Pool
 
-BYTE = np.dtype(np.uint8)
 _POINTER_WORD = "{ptr, [0 x i64]}"
-"""The walker keeps a pointer in an int64, whatever its own size."""
+"""The interpreter keeps a pointer in an int64, whatever its own size."""
 
 
 class Stage(enum.IntEnum):
@@ -34,13 +35,12 @@ class Stage(enum.IntEnum):
 
 def module_text(compilation: Compilation, layout: Layout, name: str) -> str:
     """Only the entry points are visible to the linker. No other name here can end as theirs do."""
-    runtime = walker.runtime_functions(compilation.recipes)
-    del runtime[job.RUN], runtime[job.SERVE]
+    runtime = machine.functions(compilation.recipes)
     entries = {"prepare": _prepare(layout), "start": _start(layout), "meet": _meet(layout, compilation.recipes)}
-    kernels = [job.FILL, job.MOVE, *map(kernel_name, range(layout.plan.kernel_count))]
+    kernels = list(compilation.kernels)
     pool = ["sched_yield" if word == Pool.YIELD else None for word in range(Pool.MAILBOXES)]
     signature = "".join(f"\\{byte:02x}" for byte in layout.signature)
-    head, room = f"[{len(layout.signature)} x i8]", f"[{layout.data_bytes} x i8]"
+    head, room = f"[{len(layout.signature)} x i8]", f"[{len(layout.data)} x i8]"
     return f"""
 source_filename = "{name}"
 ; `externally_initialized` keeps LLVM from folding the zeros that stand for the data.
@@ -61,9 +61,14 @@ define i32 @{name}_run(ptr %arena, ptr %inputs, ptr %outputs) nounwind {{
 }}
 
 define i32 @{name}_run_shared(ptr %arena, ptr %inputs, ptr %outputs, i32 %threads) nounwind {{
+  %status = call i32 @{name}_run_sized(ptr %arena, ptr %inputs, ptr null, ptr %outputs, ptr null, i32 %threads)
+  ret i32 %status
+}}
+
+define i32 @{name}_run_sized(ptr %arena, ptr %inputs, ptr %given, ptr %outputs, ptr %found, i32 %threads) nounwind {{
   %count = alloca i32
   store i32 %threads, ptr %count
-  %status = call i32 @meet(ptr %arena, ptr %inputs, ptr %outputs, ptr %count)
+  %status = call i32 @meet(ptr %arena, ptr %inputs, ptr %given, ptr %outputs, ptr %found, ptr %count)
   ret i32 %status
 }}
 
@@ -98,11 +103,6 @@ def _mark(layout: Layout) -> int:
     return int.from_bytes(layout.signature[:8], "little", signed=True)
 
 
-def _copy(destination: Pointer, source: Pointer, size: int) -> None:
-    destination.function.declarations.add("declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)")
-    destination.function.emit(f"call void @llvm.memcpy.p0.p0.i64({destination}, {source}, i64 {size}, i1 false)")
-
-
 def _element(array: Pointer, position: int) -> Pointer:
     """From one of the caller's arrays of pointers."""
     return array.function.pointer(f"getelementptr ptr, {array}, i32 {position}", BYTE).load_pointer(BYTE)
@@ -124,43 +124,47 @@ def _start(layout: Layout) -> Function:
     (arena,) = function.parameters
     with function.loop(0, layout.cleared_bytes // 8) as word:
         (arena + word).store(0)
-    for state in layout.states:
-        _copy(_in_arena(function, state.before), _in_data(function, layout, state.initial), state.size)
+    for state, end in zip(layout.states, layout.inputs[layout.input_count :], strict=True):
+        for axis, extent in enumerate(state.initial_shape):
+            put(_in_arena(function, state.extents).to(INT64), axis, extent)
+        if state.initial is not None:
+            size = End(end.type, state.initial_shape).bytes
+            copy(_in_arena(function, state.before), _in_data(function, layout, state.initial), size)
     _in_arena(function, layout.mark).to(INT64).store(_mark(layout))
     function.finish()
     return function
 
 
 def _meet(layout: Layout, recipes: Recipes) -> Function:
-    """meet(arena, inputs, outputs, threads) is one of `*threads` calls that make a run."""
-    function = Function(4)
-    arena, inputs, outputs, count = function.parameters
+    """meet(arena, inputs, input shapes, outputs, output shapes, threads) is one of `*threads` calls that make a run."""
+    function = Function(6)
+    arena, inputs, given, outputs, found, count = function.parameters
     threads = count.to(INT32).load().cast(INT64)
     _refuse_bad_arena(arena)
     _refuse(threads < 1, Status.BAD_ARGUMENT)
     _refuse(_in_arena(function, layout.mark).to(INT64).load().differs(_mark(layout)), Status.NOT_INITIALIZED)
-    tensors = _tensors(inputs, layout.input_bytes), _tensors(outputs, layout.output_bytes)
-    with function.at_entry():
-        number = function.pointer("alloca i64", INT64)
+    sources = _tensors(inputs, layout.inputs[: layout.input_count])
+    destinations = _tensors(outputs, layout.outputs[: layout.output_count])
+    shapes = [_given_shape(given, position, end) for position, end in enumerate(layout.inputs[: layout.input_count])]
 
-    number.store(thread := update_word(arena + Job.JOINED, "add", 1))
+    thread = update_word(arena + Job.JOINED, "add", 1)
     with function.when(thread.equals(0)):
-        _describe(layout, arena, *tensors, threads)
-        update_word(arena + Job.STAGE, "xchg", int(Stage.STARTED))
-    with function.when(thread.differs(0)):
-        _await_stage(recipes, arena, Stage.STARTED)
-    with function.when(thread < layout.threads):
-        function.call(job.WORK, INT32, 1, arena, number)
-    with function.when(thread.equals(0)):
-        with function.when(read_word(arena + Job.STATUS).equals(0)):
-            for state in layout.states:
-                _copy(_in_arena(function, state.before), _in_arena(function, state.after), state.size)
+        is_alone = threads.equals(1)
+        for program, is_chosen in zip(layout.programs, (is_alone, is_alone ^ 1), strict=False):
+            with function.when(is_chosen) if len(layout.programs) > 1 else contextlib.nullcontext():
+                _describe(layout, program, arena, sources, shapes, destinations, threads)
+                update_word(arena + Job.STAGE, "xchg", int(Stage.STARTED))
+                _lead(layout, program, arena, found)
+        update_word(arena + Job.OPEN, "xchg", 0)
         update_word(arena + Job.STAGE, "xchg", int(Stage.FINISHED))
+    _await_stage(recipes, arena, Stage.STARTED)
+    with function.when(thread < layout.threads):
+        call(function, HELP, arena, thread)
     _await_stage(recipes, arena, Stage.FINISHED)
 
     status = read_word(arena + Job.STATUS)
     with function.when((update_word(arena + Job.LEFT, "add", 1) + 1).equals(threads)):
-        for counter in (Job.STATUS, Job.DONE, Job.STAGE, Job.LEFT, Job.JOINED):
+        for counter in (Job.STAGE, Job.LEFT, Job.JOINED):
             update_word(arena + counter, "xchg", 0)
     function.finish(status)
     return function
@@ -171,38 +175,97 @@ def _await_stage(recipes: Recipes, arena: Pointer, stage: Stage) -> None:
     await_count(recipes, Pointer(function, "@pool", INT64), arena + Job.STAGE, function.index(int(stage)))
 
 
-def _tensors(array: Pointer, sizes: list[int]) -> list[Pointer]:
+def _tensors(array: Pointer, ends: list[End]) -> list[Pointer]:
     """The caller's pointers. Only that of an empty tensor may be null."""
-    if sizes:
+    if ends:
         _refuse(address_of(array).equals(0), Status.BAD_ARGUMENT)
-    tensors = [_element(array, position) for position in range(len(sizes))]
-    for tensor, size in zip(tensors, sizes, strict=True):
-        if size:
+    tensors = [_element(array, position) for position in range(len(ends))]
+    for tensor, end in zip(tensors, ends, strict=True):
+        if end.bytes:
             _refuse(address_of(tensor).equals(0), Status.BAD_ARGUMENT)
     return tensors
 
 
-def _describe(layout: Layout, arena: Pointer, inputs: list[Pointer], outputs: list[Pointer], threads: Value) -> None:
+@contextlib.contextmanager
+def _with_shape(shapes: Pointer, position: int) -> Iterator[Pointer]:
+    """The block runs if the caller has passed such a shape."""
+    with shapes.function.when(address_of(shapes).differs(0)):
+        shape = _element(shapes, position).to(INT64)
+        with shapes.function.when(address_of(shape).differs(0)):
+            yield shape
+
+
+def _given_shape(shapes: Pointer, position: int, end: End) -> list[Value]:
+    """By default the largest."""
+    extents = [ir.Variable(shapes.function.index(extent)) for extent in end.largest]
+    with _with_shape(shapes, position) as shape:
+        for axis, extent in enumerate(extents):
+            extent.value = get(shape, axis)
+            _refuse(extent.value < 0, Status.BAD_ARGUMENT)
+            _refuse(extent.value > end.largest[axis], Status.TOO_LARGE)
+    return [extent.value for extent in extents]
+
+
+def _describe(
+    layout: Layout,
+    program: ProgramPlaces,
+    arena: Pointer,
+    inputs: list[Pointer],
+    shapes: list[list[Value]],
+    outputs: list[Pointer],
+    threads: Value,
+) -> None:
     """Every address is written anew, so between runs the arena may be moved, or copied to keep its state."""
-    function = arena.function
-    bases = [
-        _in_arena(function, layout.activations),
-        _in_data(function, layout, layout.constants),
-        _in_arena(function, layout.scratch),
-        *inputs,
-        *(_in_arena(function, state.before) for state in layout.states),
-        *outputs,
-        *(_in_arena(function, state.after) for state in layout.states),
-    ]
-    for position, base in enumerate(bases):
-        _in_arena(function, layout.bases + 8 * position).store_pointer(base)
-    table = threads.equals(1).select(function.index(layout.table_alone), layout.table_shared)
-    (arena + Job.TABLE).store_pointer(_in_data(function, layout, 0) + table)
-    (arena + Job.KERNELS).store_pointer(Pointer(function, "@kernels", INT64))
-    (arena + Job.POOL).store_pointer(Pointer(function, "@pool", INT64))
-    (arena + Job.BASES).store_pointer(_in_arena(function, layout.bases))
-    (arena + Job.CLAIMS).store_pointer(_in_arena(function, layout.claims))
-    (arena + Job.BASE_COUNT).store(layout.base_count)
-    (arena + Job.SCRATCH_BYTES).store(layout.scratch_bytes)
-    (arena + Job.THREADS).store(threads.minimum(layout.threads))
-    (arena + Job.RUN).store((arena + Job.RUN).load() + 1)
+    function, schedule = arena.function, program.schedule
+    registers = schedule.program.registers
+    copy(
+        arena + Job.WORDS, _in_data(function, layout, program.registers + 8 * Job.WORDS), registers[Job.WORDS :].nbytes
+    )
+    words: dict[int, Index | Pointer] = {
+        Job.CODE: _in_data(function, layout, program.code),
+        Job.KERNELS: Pointer(function, "@kernels", INT64),
+        Job.CONSTANTS: _in_data(function, layout, 0),
+        Job.ARENA: _in_arena(function, layout.activations),
+        Job.THREADS: threads.minimum(layout.threads),
+        Job.POOL: Pointer(function, "@pool", INT64),
+        Job.CLAIMS: layout.claims,
+        Job.ARENA_BYTES: schedule.arena_bytes,
+        Job.ENDS_ALLOWED: 2**62,
+        Job.POSITION: 0,
+        Job.OPEN: 1,
+    }
+    inputs = [*inputs, *(_in_arena(function, state.before) for state in layout.states)]
+    outputs = [*outputs, *(_in_arena(function, state.after) for state in layout.states)]
+    for state in layout.states:
+        saved = _in_arena(function, state.extents).to(INT64)
+        shapes = [*shapes, [get(saved, axis) for axis in range(len(state.initial_shape))]]
+    for first, address, shape in zip(schedule.input_registers, inputs, shapes, strict=True):
+        words |= dict(enumerate((address, *shape), first))
+    words |= {numbers[0]: address for numbers, address in zip(schedule.output_registers, outputs, strict=True)}
+    for register, value in words.items():
+        put(arena, register, address_of(value) if isinstance(value, Pointer) else value)
+
+
+def _lead(layout: Layout, program: ProgramPlaces, arena: Pointer, found: Pointer) -> None:
+    """Run both parts of the program. If they succeed, and the new state fits, keep that and report the shapes."""
+    function, status = arena.function, arena + Job.STATUS
+    status.store(call(function, INTERPRET, arena))
+    with function.when(status.load().equals(0)):
+        status.store(call(function, INTERPRET, arena))
+    shapes = [[get(arena, number) for number in numbers[1:]] for numbers in program.schedule.output_registers]
+    states = list(zip(layout.states, layout.inputs[layout.input_count :], shapes[layout.output_count :], strict=True))
+    for _, end, shape in states:
+        for extent, largest in zip(shape, end.largest, strict=True):
+            with function.when(status.load().equals(0) & (extent > largest)):
+                status.store(int(Status.TOO_LARGE))
+    with function.when(status.load().equals(0)):
+        for state, end, shape in states:
+            for axis, extent in enumerate(shape):
+                put(_in_arena(function, state.extents).to(INT64), axis, extent)
+            if state.after != state.before:
+                size = functools.reduce(operator.mul, shape, end.type.dtype.itemsize)
+                copy(_in_arena(function, state.before), _in_arena(function, state.after), size)
+        for position, shape in enumerate(shapes[: layout.output_count]):
+            with _with_shape(found, position) as reported:
+                for axis, extent in enumerate(shape):
+                    put(reported, axis, extent)

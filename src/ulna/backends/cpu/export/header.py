@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 
-from ulna.backends.cpu.export.layout import Layout, Status
-from ulna.graph import Graph, TensorType
-from ulna.lowering.memory import ALIGNMENT
+from ulna.backends.cpu.export.layout import End, Layout, Status
+from ulna.graph import Graph
+from ulna.runtime.abi import ALIGNMENT
 
 _C_TYPES = {
     "float32": "float",
@@ -20,17 +21,18 @@ _STATUS_TEXTS = {
     Status.BAD_ARGUMENT: "a pointer is null, the arena is misaligned, or the thread count is below 1",
     Status.NOT_INITIALIZED: "the arena has not been initialized for this model",
     Status.WRONG_PROCESSOR: "the processor lacks instructions that the model was compiled for",
+    Status.TOO_LARGE: "an input, or the state, is larger than the model was exported for",
 }
 
 
 def header_text(graph: Graph, layout: Layout, name: str) -> str:
     prefix = name.upper()
-    inputs = [(value.name, value.type) for value in graph.inputs]
-    outputs = [(label, value.type) for label, value in zip(graph.output_names, graph.outputs, strict=True)]
+    inputs = list(zip((value.name for value in graph.inputs), layout.inputs, strict=False))
+    outputs = list(zip(graph.output_names, layout.outputs, strict=False))
     tensors = "\n".join([*_tensors(f"{name}_input", inputs), *_tensors(f"{name}_output", outputs)])
     statuses = "\n".join(f"#define {prefix}_{status.name} ({status.value})" for status in Status)
     texts = {f"{prefix}_{status.name}": text for status, text in _STATUS_TEXTS.items()}
-    texts |= {str(number): text for number, text in enumerate(layout.plan.problems, 1)}
+    texts |= {str(number): text for number, text in enumerate(layout.problems, 1)}
     cases = "\n".join(f"    case {status}: return {_string(text)};" for status, text in texts.items())
     return f"""\
 /* A neural network, compiled by Ulna for {layout.target.name}. Link with {name}.o and -lm.
@@ -50,10 +52,11 @@ def header_text(graph: Graph, layout: Layout, name: str) -> str:
 
 /* Inputs and outputs, in the model's order. Each is dense, with its last axis fastest, and aligned for its type.
  * A 16-bit float is held as its bits, and a bool as 0 or 1. A scalar has rank 0 and the shape {{1}}.
+ * OPEN_AXES has a bit for each axis that varies. SHAPE, ELEMENTS and BYTES are then the most.
  * Where there is a scale, real = scale * (stored - zero point).
  */
 {tensors}
-/* What the functions return. A positive status means that a value in an input is out of range for a layer. */
+/* What the functions return. A positive status means that a value or a size of an input is out of range for a layer. */
 {statuses}
 
 #ifdef __cplusplus
@@ -76,6 +79,13 @@ int {name}_run(void *arena, const void *const *inputs, void *const *outputs);
  */
 int {name}_run_shared(void *arena, const void *const *inputs, void *const *outputs, int threads);
 
+/* The same, for sizes that vary. Each shape is an array of RANK extents. The inputs are dense in the shapes that you
+ * give, and the outputs in those that a successful run reports. Every output needs room for its largest shape.
+ * Either list, and any shape in one, may be null. An input then has its largest shape, as in the functions above.
+ */
+int {name}_run_sized(void *arena, const void *const *inputs, const int64_t *const *input_shapes,
+                     void *const *outputs, int64_t *const *output_shapes, int threads);
+
 static inline const char *{name}_status_text(int status) {{
     switch (status) {{
 {cases}
@@ -91,24 +101,27 @@ static inline const char *{name}_status_text(int status) {{
 """
 
 
-def _tensors(stem: str, tensors: list[tuple[str, TensorType]]) -> Iterator[str]:
+def _tensors(stem: str, tensors: list[tuple[str, End]]) -> Iterator[str]:
     yield f"#define {stem.upper()}_COUNT {len(tensors)}"
-    yield f"#define {stem.upper()}_SIZES {_list([type.static_bytes for _, type in tensors] or [0])} /* In bytes. */\n"
-    for position, (label, type) in enumerate(tensors):
+    yield f"#define {stem.upper()}_SIZES {_list([end.bytes for _, end in tensors] or [0])} /* In bytes. */\n"
+    for position, (label, end) in enumerate(tensors):
+        type = end.type
         yield f"typedef {_C_TYPES.get(type.dtype.name, f'{type.dtype.name}_t')} {stem}{position}_t;"
-        for key, value in _facts(label, type).items():
+        for key, value in _facts(label, end).items():
             yield f"#define {stem.upper()}{position}_{key} {value}"
         yield ""
 
 
-def _facts(label: str, type: TensorType) -> dict[str, object]:
+def _facts(label: str, end: End) -> dict[str, object]:
+    type = end.type
     facts = {
         "NAME": _string(label),
         "TYPE": _string(type.dtype.name),
         "RANK": type.rank,
-        "SHAPE": _list(type.shape or [1]),
-        "ELEMENTS": type.size,
-        "BYTES": type.static_bytes,
+        "SHAPE": _list(end.largest or [1]),
+        "ELEMENTS": math.prod(end.largest),
+        "BYTES": end.bytes,
+        "OPEN_AXES": hex(sum(1 << axis for axis, extent in enumerate(type.shape) if not isinstance(extent, int))),
     }
     if not (quantization := type.quantization):
         return facts

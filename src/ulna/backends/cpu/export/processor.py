@@ -24,6 +24,9 @@ _CPUID_BITS = {
 }
 """By leaf, subleaf and register."""
 _CPUID_PLACES = {name: (place, bit) for place, bits in _CPUID_BITS.items() for name, bit in bits.items()}
+_X86_FLAGS = {"sse3": "pni", "sse4.1": "sse4_1", "sse4.2": "sse4_2", "bmi": "bmi1", "lzcnt": "abm"}
+_X86_FLAGS |= {"avx512vnni": "avx512_vnni", "avxvnni": "avx_vnni"}
+"""The kernel's names, where they are not LLVM's."""
 _HAS_XGETBV = 1 << 27
 _SAVES_AVX, _SAVES_AVX512 = 0x06, 0xE6
 
@@ -49,6 +52,14 @@ def shortfalls(function: Function, target: Target) -> Iterator[Value]:
     if target.architecture == "aarch64":
         return _arm_shortfalls(function, [ARM_CAPABILITY_BITS[name] for name in target.features], INT64)
     return _arm_shortfalls(function, [_ARM32_CAPABILITY_BITS[name] for name in target.features], INT32)
+
+
+def system_marks(target: Target) -> dict[str, int | str]:
+    """How Linux reports each of the target's extensions: as a bit on Arm, and by a name on x86."""
+    if target.architecture == "x86_64":
+        return {name: _X86_FLAGS.get(name, name) for name in sorted(target.features)}
+    bits = ARM_CAPABILITY_BITS if target.architecture == "aarch64" else _ARM32_CAPABILITY_BITS
+    return {name: bits[name] for name in sorted(target.features)}
 
 
 def _lacks(word: Value, mask: int) -> Value:

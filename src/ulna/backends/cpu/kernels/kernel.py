@@ -1,9 +1,7 @@
 """The function that a primitive becomes, and how its arguments reach it.
 
-Every kernel is `int32 kernel(int64 *arguments, void **bases)`, and returns zero or a problem's number. The
-arguments start with a range of rows and a range of panels. An address is two words, a base's number and an
-offset; a symbolic size is one. Whatever is known at load is a constant in the code, except for addresses, so
-that equal layers share a kernel.
+Every kernel is `int32 kernel(int64 *arguments)`, and returns zero or a problem's number. The arguments start with a
+range of rows and a range of panels, and go on with addresses and sizes. Equal layers share a kernel.
 """
 
 from __future__ import annotations
@@ -50,7 +48,7 @@ class Extent:
 
 class Kernel(Function):
     def __init__(self, recipes: Recipes) -> None:
-        super().__init__(2, recipes.index_type)
+        super().__init__(1, recipes.index_type)
         self.recipes = recipes
         self.arguments: list[Location | Problem | Dimension] = []
         self._values: dict[Location | Problem | Dimension, Value | Pointer] = {}
@@ -66,12 +64,14 @@ class Kernel(Function):
     def _argument(self, argument: Location | Problem | Dimension) -> Value | Pointer:
         if argument not in self._values:
             self.arguments.append(argument)
-            value: Value | Pointer = (word := self._next_word())
             if isinstance(argument, Location):
                 with self.at_entry():
-                    base = (self.parameters[1] + word).load_pointer(np.uint8)
-                    value = (base + self._next_word()).to(argument.buffer.dtype)
-            self._values[argument] = value
+                    self._words += 1
+                    self._values[argument] = (self.parameters[0] + (self._words - 1)).load_pointer(
+                        argument.buffer.dtype
+                    )
+            else:
+                self._values[argument] = self._next_word()
         return self._values[argument]
 
     def size(self, dimension: Dimension) -> Index:
@@ -105,6 +105,10 @@ class Kernel(Function):
         number = self._argument(Problem(message))
         assert isinstance(number, Value)
         self._status.value = failed.select(number.cast(INT32), self._status.value)
+
+    def forget_arguments(self) -> None:
+        """Once the plan has them. They hold the packed weights, and the kernel's text lives on."""
+        self.arguments, self._values = [], {}
 
     def close(self) -> None:
         self.finish(self._status.value)

@@ -72,7 +72,7 @@ def _to_integer(real: str) -> str:
   ret i64 %result"""
 
 
-def definitions_for(code: bytes) -> str:
+def definitions_for(code: bytes, linkage: str = "internal") -> str:
     """IR for the routines that an object names."""
     routines = []
     for prefix, sign in (("", "s"), ("u", "u")):
@@ -84,7 +84,7 @@ def definitions_for(code: bytes) -> str:
             (f"__aeabi_f2{prefix}lz", "i64", "float %given", _to_integer("float")),
         ]
     return "\n".join(
-        f"define internal arm_aapcscc {result} @{name}({parameters}) nounwind {{{body}\n}}"
+        f"define {linkage} arm_aapcscc {result} @{name}({parameters}) nounwind {{{body}\n}}"
         for name, result, parameters, body in routines
         if name.encode() in code
     )
