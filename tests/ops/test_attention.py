@@ -8,7 +8,7 @@ import pytest
 
 import ulna
 from support.c_programs import Machine, Subject
-from support.opencl_devices import require_device
+from support.opencl_devices import OPENCL, require_device
 from ulna.backends.cpu.kernels import dispatch
 from ulna.graph import Element, Graph, constant, placeholder
 from ulna.graph.dimensions import substitute, symbol
@@ -73,10 +73,11 @@ PROBLEMS = {
 SIZES = [(1, 1), (1, 131), (2, 3), (16, 48), (19, 1), (29, 50), (70, 147), (3, 0), (0, 3)]
 
 
+@pytest.mark.parametrize("backend", ["cpu", OPENCL])
 @pytest.mark.parametrize("name", PROBLEMS)
-def test_one_kernel_serves_all_lengths(name):
+def test_one_kernel_serves_all_lengths(name, backend):
     problem = PROBLEMS[name]
-    model = ulna.load(problem.graph(), backends=["cpu"], threads=2)
+    model = ulna.load(problem.graph(), backends=[backend], threads=2)
     for queries, keys in SIZES:
         sizes = {"B": 2, "S": queries, "T": keys}
         problem.check(model.run(problem.feed(**sizes))["y"], **sizes)
@@ -90,7 +91,7 @@ def test_known_lengths(backend, queries, keys):
     problem.check(ulna.load(problem.graph(**sizes), backends=[backend]).run(problem.feed(**sizes))["y"], **sizes)
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("backend", ["reference", "cpu", OPENCL])
 @pytest.mark.parametrize("queries", [1, 32])
 def test_extreme_scores_and_hidden_rubbish(backend, queries):
     """All values are their key's number, so a result says which keys had weight."""

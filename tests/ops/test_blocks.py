@@ -7,7 +7,7 @@ import pytest
 
 import ulna
 from support.c_programs import Machine, Subject
-from support.opencl_devices import require_device
+from support.opencl_devices import OPENCL, require_device
 from ulna.backends.cpu.recipes.portable import Recipes
 from ulna.graph import Element, Graph, constant, placeholder
 from ulna.graph.dimensions import symbol
@@ -77,7 +77,7 @@ LAYERS = [
 ]
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("backend", ["reference", "cpu", OPENCL])
 @pytest.mark.parametrize("layer", LAYERS, ids=str)
 def test_products_for_any_number_of_rows(layer, backend):
     model = ulna.load(layer.graph(symbol("rows")), backends=[backend], threads=2)

@@ -111,7 +111,7 @@ def test_windows_add_up_in_an_image_of_any_width():
 @pytest.mark.parametrize("name", PORTABLE)
 def test_on_opencl(name):
     require_device()
-    assert_equals_reference("opencl", *PORTABLE[name], lengths=[75])
+    assert_equals_reference("opencl", *PORTABLE[name], lengths=(0, 1, 7, 75))
 
 
 @pytest.mark.parametrize(

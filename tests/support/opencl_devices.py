@@ -4,6 +4,9 @@ import pytest
 
 from ulna.backends.opencl import devices
 
+OPENCL = pytest.param("opencl", marks=pytest.mark.whole_table)
+"""As a backend of a test that takes too long to run on it by default."""
+
 
 def require_device():
     try:

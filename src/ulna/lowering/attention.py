@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +13,6 @@ from ulna.lowering.expression import Expression, coordinate, load, maximum, rebu
 from ulna.lowering.functions import exp_of_negative
 from ulna.lowering.matrix_product import MatrixProduct
 from ulna.lowering.primitives import Primitive, with_views
-from ulna.lowering.routine import Routine, Statement, Task, with_bodies
 from ulna.lowering.views import View
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -85,17 +83,3 @@ class Attend(Primitive):
 def _given(expression: Expression, value: Expression) -> Expression:
     """The expression, with a value in place of its "result"."""
     return rebuild(expression, lambda node: value if node.function == "result" else node)
-
-
-def without_attention(routine: Sequence[Statement]) -> Routine:
-    """The routine with every `Attend` expanded."""
-    context = Context()
-    for item in routine:
-        if not isinstance(item, Task):
-            context.routine.append(with_bodies(item, without_attention))
-        elif isinstance(item.primitive, Attend):
-            context.sources = item.sources
-            item.primitive.expand(context)
-        else:
-            context.routine.append(item)
-    return context.routine

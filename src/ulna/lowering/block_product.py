@@ -5,17 +5,15 @@ The layout is the same for every target, so a gather can read an embedding from 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ulna.graph import Shape
-from ulna.lowering.expression import Expression, coordinate, load
-from ulna.lowering.primitives import Primitive, Reduce
-from ulna.lowering.routine import Routine, Statement, Task, with_bodies
+from ulna.lowering.expression import Expression, load
+from ulna.lowering.primitives import Primitive
 from ulna.lowering.views import View
 from ulna.ops.blocks import Blocks
 from ulna.records import Array
@@ -107,25 +105,3 @@ class BlockProduct(Primitive):
     """Its rows are contiguous, and padded with zeros to whole runs."""
     rounded: View | None
     """What `RoundRuns` has made of the input, if a kernel may multiply that in its place."""
-
-    def as_reduce(self) -> Reduce:
-        """The same in floats, for a backend that has no kernel for it."""
-        shape = (*self.output.shape, self.blocks.depth)
-        weight = Panels(self.blocks, self.words, self.scales, self.zero_points).element(
-            coordinate(1), coordinate(2), shape
-        )
-        inputs = self.input.slice(1, 0, self.blocks.depth).expand(1, shape[1])
-        return Reduce(self.output, self.expression, load(inputs) * weight, shape[2:], "add")
-
-
-def as_reductions(routine: Sequence[Statement]) -> Routine:
-    """The routine without the primitives of this module."""
-    plain: Routine = []
-    for item in routine:
-        if not isinstance(item, Task):
-            plain.append(with_bodies(item, as_reductions))
-        elif isinstance(item.primitive, BlockProduct):
-            plain.append(replace(item, primitive=item.primitive.as_reduce()))
-        elif not isinstance(item.primitive, RoundRuns):
-            plain.append(item)
-    return plain

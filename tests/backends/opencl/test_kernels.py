@@ -7,55 +7,21 @@ import pytest
 
 import ulna
 from support.opencl_devices import baseline, device  # noqa: F401
-from ulna.backends.opencl import compiler
+from support.opencl_graphs import BYTE, FLOAT, assert_same, compiled, convolution, graph_of, random, run, separable
+from ulna.backends.opencl.compiler import LoweredGraph
+from ulna.backends.opencl.devices import ARM_ACCUMULATING_DOT, ARM_DOT, KHRONOS_DOT
 from ulna.backends.opencl.kernels import library
 from ulna.backends.opencl.kernels.expansion import split_ratios
-from ulna.backends.opencl.tiling import Tiling, choices, distances, guess
-from ulna.graph import Element, Graph, Node, Quantization, constant, placeholder
-from ulna.graph.evaluate import evaluate
+from ulna.backends.opencl.tiling import Tiling
+from ulna.graph import Element, Graph, Node, Quantization, placeholder
 from ulna.ops.cast import Cast
-from ulna.ops.linear import Convolution, MatMul
+from ulna.ops.linear import MatMul
 from ulna.ops.reduction import Reduce, Reduction
 from ulna.ops.windows import Window
 from ulna.records import as_dtype
 
 # ruff: noqa: F811
 cl = pytest.importorskip("pyopencl")
-FLOAT, BYTE = Element(np.dtype(np.float32)), Element(np.dtype(np.uint8), Quantization(0.02, 117))
-random = np.random.default_rng(0)
-
-
-def sample(element, shape):
-    return (
-        random.integers(0, 256, shape, np.uint8) if element.quantization else random.uniform(-1, 1, shape).astype("f")
-    )
-
-
-def convolution(element, shape, outputs, window, groups=1):
-    x = placeholder(element.of_shape(shape))
-    weights = constant(sample(element, (outputs, *window.size, shape[-1] // groups)), element.quantization)
-    if element.quantization:
-        bias = constant(random.integers(-999, 999, outputs, np.int32), Quantization(0.02 * 0.02))
-        operator = Convolution(window=window, groups=groups, result=Element(element.dtype, Quantization(0.2, 130)))
-    else:
-        bias, operator = constant(sample(element, outputs)), Convolution(window=window, groups=groups)
-    return Node(operator, [x, weights, bias])
-
-
-def graph_of(*nodes):
-    return Graph([x for node in nodes for x in node.operands if x.data is None], [node.output for node in nodes])
-
-
-def run(graph, device, wanted=None):
-    """The outputs and the reference's, with the tilings that are nearest to the one wanted."""
-    from ulna.backends.opencl.program import DeviceProgram
-
-    def choose(primitive):
-        near = wanted or guess(primitive, device)
-        return min(choices(primitive, device), key=lambda tiling: distances(tiling, near))
-
-    arrays = [sample(value.element, value.shape) for value in graph.inputs]
-    return DeviceProgram(compiler.compile_graph(graph, device, choose), device).run(arrays, {}), evaluate(graph, arrays)
 
 
 TILINGS = [Tiling(1, 1, 8), Tiling(1, 8, 16), Tiling(2, 2, 32), Tiling(8, 8, 64), Tiling(16, 4, 256)]
@@ -83,7 +49,71 @@ def test_no_tiling_needs_to_divide_its_shape(baseline, tiling):
 def test_a_team_works_in_whatever_group_the_driver_allows(baseline, monkeypatch, allowed):
     monkeypatch.setattr(cl.Kernel, "get_work_group_info", lambda *_: allowed)
     graph = graph_of(Node(Reduce(Reduction.SUM, (1,)), [placeholder(FLOAT.of_shape((5, 300)))]))
-    np.testing.assert_allclose(*run(graph, baseline, Tiling(1, 64, 64)), rtol=0, atol=1e-5)
+    x = np.float32(random.integers(-999, 999, (5, 300)))
+    np.testing.assert_array_equal(compiled(graph, baseline, Tiling(1, 64, 64)).run([x], {})[0], x.sum(1, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("element", "shape", "tiling"),
+    [
+        (BYTE, (2, 9, 13, 10), Tiling(4, 2, 8)),
+        pytest.param(FLOAT, (2, 9, 15, 16), Tiling(4, 4, 16), marks=pytest.mark.whole_table),
+        pytest.param(FLOAT, (1, 5, 7, 3), Tiling(1, 1, 64), marks=pytest.mark.whole_table),
+    ],
+)
+def test_a_depthwise_layer_and_its_pointwise_one_are_one_launch(baseline, element, shape, tiling):
+    graph = separable(element, shape, 7, stride=2)
+    program = compiled(graph, baseline, tiling)
+    assert len(program.plan.launches) == 1
+    assert_same(graph, program)
+
+
+def test_a_depthwise_layer_stays_apart_if_its_result_is_needed_or_has_no_room(baseline):
+    graph = separable(FLOAT, (1, 8, 8, 8), 8)
+    both = Graph(graph.inputs, [node.output for node in graph.nodes])
+    assert len(LoweredGraph(both, baseline).work) == 2
+    assert len(LoweredGraph(graph, replace(baseline, scratch_bytes=16)).work) == 2
+
+
+def test_small_neighbours_are_one_launch(baseline):
+    x = placeholder(FLOAT.of_shape((300, 5)))
+    sums = Node(Reduce(Reduction.SUM, (1,)), [x]).output
+    graph = Graph([x], [Node(Reduce(Reduction.MAXIMUM, (0,)), [sums]).output, sums])
+    program = compiled(graph, baseline)
+    assert len(program.plan.launches) == 1
+    assert_same(graph, program)
+
+
+SUM = "return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w"
+UNPACK = "char4 a = as_char4(x), b = as_char4(y)"
+STAND_INS = {
+    "arm_dot_acc": (ARM_ACCUMULATING_DOT, f"int stand_in(char4 a, char4 b, int c) {{ {SUM} + c; }}"),
+    "arm_dot": (ARM_DOT, f"int stand_in(char4 a, char4 b) {{ {SUM}; }}"),
+    "dot_4x8packed_ss_int": (
+        KHRONOS_DOT,
+        f"int stand_in(uint x, uint y) {{ {UNPACK}; {SUM}; }}",
+    ),
+    "undeclared": (ARM_DOT, ""),
+}
+
+
+@pytest.mark.parametrize(
+    "function", [pytest.param(name, marks=[pytest.mark.whole_table] * bool(n)) for n, name in enumerate(STAND_INS)]
+)
+def test_dot_products_of_bytes_give_the_same_bits(baseline, monkeypatch, function):
+    """Where the device has no such extension, the test defines its macro and its function."""
+    if not baseline.dot_product:
+        (extension, text), prelude = STAND_INS[function], library.prelude
+        macro = "__opencl_c_integer_dot_product_input_4x8bit_packed" if extension == KHRONOS_DOT else extension
+        text = f"#undef {macro}\n" + f"#define {macro} 1\n#define {function} stand_in\n{text}\n" * bool(text)
+        monkeypatch.setattr(library, "prelude", lambda *given: text + prelude(*given))
+        baseline = replace(baseline, dot_product=extension)
+    signed = Element(np.dtype(np.int8), Quantization(0.02, -128))
+    window = Window((2, 2), (2, 1), (1, 1), ((1, 0), (1, 2)))
+    graph = graph_of(convolution(BYTE, (2, 3, 3, 7), 5, window), convolution(signed, (1, 3, 3, 8), 4, window))
+    program = compiled(graph, baseline, Tiling(4, 2, 8))
+    assert program.plan.source.count("= dot_add(") > 2
+    assert_same(graph, program)
 
 
 def test_the_widest_vectors_compile_on_the_device_as_it_is(device):

@@ -28,9 +28,18 @@ def findings(*arguments, before=""):
     return done, done.stderr if "\n\t" in done.stderr else ""
 
 
-@pytest.mark.parametrize("tests", ["test_kernels.py", "test_table.py::test_small_cases_match_litert"])
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "test_kernels.py",
+        "test_sizes.py",
+        "test_table.py::test_small_cases_match_litert",
+        "../../ops/test_attention.py::test_known_lengths",
+        "../../ops/test_blocks.py::test_products_on_opencl",
+    ],
+)
 def test_no_kernel_races_or_leaves_its_tensors(tests):
-    done, found = findings(tests)
+    done, found = findings(tests, "-k", "opencl")
     assert not found
     assert done.returncode == 0, done.stdout
 
@@ -40,12 +49,12 @@ def test_no_kernel_races_or_leaves_its_tensors(tests):
     [
         ("kernel.Span.overlap = 0", "data race"),
         (
-            "contraction.Tile.positions = lambda tile, strip, _: [f'({strip} * 4 + {n})' for n in range(4)]",
+            "tile.Tile.positions = lambda tile: [f'({tile.strip.first} + {n})' for n in range(4)]",
             "Invalid read",
         ),
     ],
     ids=["overlapping stores", "rows past the end"],
 )
 def test_a_planted_fault_is_found(fault, report):
-    before = f"from ulna.backends.opencl.kernels import contraction, kernel\n{fault}"
+    before = f"from ulna.backends.opencl.kernels import kernel, tile\n{fault}"
     assert report in findings("test_kernels.py", "-k", "no_tiling and 4x4", before=before)[1]

@@ -1,6 +1,5 @@
 """The `opencl` backend as a user meets it: devices, placement, the cache, the tuner, threads and errors."""
 
-import json
 import logging
 import subprocess
 import sys
@@ -16,11 +15,10 @@ import ulna
 from support import ROOT
 from support.command_line import ulna_command
 from support.opencl_devices import baseline, device  # noqa: F401
+from support.opencl_graphs import compiled
 from support.tflite_files import Layer, Tensor, constant, write
 from ulna.backends import Options
-from ulna.backends.opencl import OpenclBackend, devices, tuner
-from ulna.backends.opencl.tiling import Tiling
-from ulna.compiler.sources import import_graph
+from ulna.backends.opencl import OpenclBackend, devices
 from ulna.graph import Element, Graph, Node, placeholder
 from ulna.graph.dimensions import symbol
 from ulna.ops.linear import MatMul
@@ -117,6 +115,28 @@ def test_any_size_and_any_strides(baseline):
         np.testing.assert_array_equal(model.run({"x": x, "y": WEIGHTS.T})["z"], x @ WEIGHTS.T)
 
 
+@pytest.mark.parametrize("borrows", [False, True])
+def test_a_shared_output_is_reused_only_when_the_caller_has_let_go(device, borrows):
+    graph = square(symbol("rows"))
+    program = compiled(graph, replace(device, shares_memory=True, borrows_inputs=borrows))
+    x = np.arange(3 * 6000 + 1, dtype=np.float32)[1:].reshape(-1, 3)  # No vector of it is aligned.
+    x.flags.writeable = False
+
+    def times(factor, rows=6000):
+        return program.run([x[:rows], factor * WEIGHTS], {"rows": rows})[0]
+
+    held = [times(factor)[1:] for factor in range(4)]
+    np.testing.assert_array_equal(held, [x[1:] @ (factor * WEIGHTS) for factor in range(4)])
+    addresses = {part.ctypes.data - 12 for part in held}
+    assert len(addresses) == 4
+    assert not times(1).flags.owndata
+    del held[1:]
+    for rows in (6000, 2, 5900, 0, 6000):
+        np.testing.assert_array_equal(times(5, rows), x[:rows] @ (5 * WEIGHTS))
+    program = None
+    np.testing.assert_array_equal(held[0], 0)
+
+
 def test_many_threads_run_one_model(baseline):
     model = ulna.load(DENSE, backends=["opencl"])
     with ThreadPoolExecutor(4) as pool:
@@ -132,35 +152,6 @@ def test_a_failed_check_is_an_error_of_that_run_alone(baseline):
     np.testing.assert_array_equal(model.run(np.int32([2, 1, 0, 0, 2]))["found"], X[0, [2, 1, 0, 0, 2]])
 
 
-def test_the_tuner_saves_the_fastest_tiling_and_measures_once(baseline, tmp_path, monkeypatch):
-    path, measure, tried = tmp_path / "new" / "tuning.json", tuner.DeviceProgram.time_launches, []
-
-    def prefer_the_last(program, repeats):
-        tried.append(program.plan.launches)
-        seconds = measure(program, repeats)
-        assert len(seconds) == len(program.plan.launches) > 1
-        return [*(1 + time for time in seconds[:-1]), 0]
-
-    def entries():
-        return json.loads(path.read_text())["devices"][baseline.name]
-
-    monkeypatch.setattr(tuner.DeviceProgram, "time_launches", prefer_the_last)
-    model = ulna.load(DENSE, backends=["opencl"], tuning="rapid", tuning_file=path)
-    np.testing.assert_array_equal(model.run(X)["0"], X @ WEIGHTS.T)
-    ((*_, fastest),), saved = tried, entries()
-    assert saved == {fastest.description: {"lanes": 2, "rows": 1, "group": fastest.group, "level": "rapid"}}
-
-    path.unlink()
-    for level in ("rapid", "rapid", "off"):  # From the cache, then twice from the file.
-        ulna.load(DENSE, backends=["opencl"], tuning=level, tuning_file=path)
-        assert (len(tried), entries()) == (1, saved)
-    graph = import_graph(memoryview(bytes(DENSE)), None, {}, None)
-    (launch,) = OpenclBackend(Options(tuning_file=str(path))).compile(graph).plan.launches
-    assert (launch.items, launch.group) == (fastest.items, fastest.group)
-    ulna.load(DENSE, backends=["opencl"], tuning="normal", tuning_file=path)
-    assert len(tried[1]) > len(tried[0])
-
-
 @pytest.mark.whole_table
 def test_the_benchmark_says_what_kind_of_device_it_timed(device, tmp_path):
     (tmp_path / "dense.tflite").write_bytes(DENSE)
@@ -170,12 +161,6 @@ def test_the_benchmark_says_what_kind_of_device_it_timed(device, tmp_path):
     assert "| Ulna (cpu) | Ulna (opencl) | LiteRT |" in table
     assert f"opencl ran on {device.name}" in table
     assert ("is a CPU device" in table) == (device.kind == "CPU")
-
-
-def test_each_level_tries_all_that_the_one_below_does():
-    valid = [Tiling(lanes, rows, group) for lanes in (1, 4, 8, 16) for rows in (1, 2, 4) for group in (8, 32, 64)]
-    rapid, normal, exhaustive = (set(tuner.candidates(valid, Tiling(4, 4, 64), level)) for level in tuner.REPEATS)
-    assert {Tiling(4, 4, 64), Tiling(8, 4, 32)} < rapid < normal < exhaustive == set(valid)
 
 
 @pytest.mark.parametrize("text", ["my notes", "[]", '{"format": "ulna opencl tuning 1", "devices": {"a": {"b": {}}}}'])

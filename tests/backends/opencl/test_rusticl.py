@@ -20,7 +20,8 @@ from ulna.backends.opencl import devices
 assert devices.choose(None).platform == "rusticl"
 sys.exit(pytest.main(sys.argv[1:]))
 """
-    command = [sys.executable, "-c", script, "--quiet", "-p", "no:cacheprovider", "test_kernels.py", "test_table.py"]
+    command = [sys.executable, "-c", script, "--quiet", "-p", "no:cacheprovider"]
+    command += ["test_kernels.py", "test_sizes.py", "test_table.py"]
     environment = os.environ | {"OCL_ICD_VENDORS": str(tmp_path), "RUSTICL_ENABLE": "llvmpipe"}
     done = subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

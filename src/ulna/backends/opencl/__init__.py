@@ -38,15 +38,12 @@ class OpenclBackend(Backend):
             self.tuning_file = TuningFile(options.tuning_file, device.name)
 
     def supports(self, node: Node) -> Support:
-        from ulna.backends.opencl.compiler import require_supported
-        from ulna.lowering.attention import without_attention
-        from ulna.lowering.block_product import as_reductions
-        from ulna.lowering.lower import lower_alone
+        from ulna.backends.opencl.compiler import require_kernels
 
         if self._missing:
             return Support(self._missing)
         try:
-            require_supported(without_attention(as_reductions(lower_alone(node))), self.device)
+            require_kernels(node, self.device)
         except UndecidableError:
             pass
         except UnsupportedError as error:
@@ -54,12 +51,11 @@ class OpenclBackend(Backend):
         return Support()
 
     def compile(self, graph: Graph) -> Program:
-        from ulna.backends.opencl.compiler import compile_graph
         from ulna.backends.opencl.tuner import Tuner
 
-        tuner = Tuner(self.device, self.options.tuning, self.tuning_file)
-        plan = compile_graph(graph, self.device, tuner.tiling)
-        return self.restore(replace(plan, tuned=tuner.measured))
+        program = Tuner(self.device, self.options.tuning, self.tuning_file).compile(graph)
+        self.tuning_file.add(program.plan.tuned)
+        return program
 
     def restore(self, saved: Record) -> Program:
         from ulna.backends.opencl.program import DeviceProgram

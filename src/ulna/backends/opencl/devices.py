@@ -13,6 +13,12 @@ if TYPE_CHECKING:
     import pyopencl
 
 
+ARM_DOT, ARM_ACCUMULATING_DOT = "cl_arm_integer_dot_product_int8", "cl_arm_integer_dot_product_accumulate_int8"
+KHRONOS_DOT = "cl_khr_integer_dot_product"
+LARGEST_INDEX = 2**31 - 1
+"""Kernels compute positions in `int`."""
+_CACHED_SCRATCH = 16 << 10
+"""Where local memory is only cached memory, as on a Mali. Every device offers twice as much."""
 _POCL = "Portable Computing Language"
 
 
@@ -33,11 +39,29 @@ class Device:
     memory_bytes: int = field(repr=False)
     largest_buffer_bytes: int = field(repr=False)
     largest_group: int
+    scratch_bytes: int
+    """The local memory that a group may take, without crowding out the other groups of its compute unit."""
     float64: bool
     float16: bool
     exact_division: bool
     """Whether the driver can round float32 quotients and square roots correctly."""
+    dot_product: str | None
+    """Its best extension for the dot product of four bytes."""
+    shares_memory: bool
+    """Whether its memory is the host's, so that an output can be mapped in place of a copy."""
+    borrows_inputs: bool
+    """Whether it also reads any array of the host in place. The drivers of phones' GPUs would make a hidden copy."""
     handle: pyopencl.Device = field(repr=False)
+
+    @property
+    def language(self) -> str:
+        """Compilers declare Khronos's dot product only in the later versions."""
+        is_needed = self.dot_product == KHRONOS_DOT and self.handle.version.startswith("OpenCL 3.")
+        return "CL3.0" if is_needed else "CL1.2"
+
+    @property
+    def largest_block(self) -> int:
+        return min(self.largest_buffer_bytes, LARGEST_INDEX)
 
 
 def listed() -> list[Device]:
@@ -104,20 +128,28 @@ def _described(handle: pyopencl.Device) -> Device:
 
     kinds = {"GPU": cl.device_type.GPU, "CPU": cl.device_type.CPU}
     extensions = handle.extensions.split()
+    kind = next((kind for kind, bit in kinds.items() if handle.type & bit), "accelerator")
+    is_cached = handle.local_mem_type == cl.device_local_mem_type.GLOBAL
+    dots = [ARM_ACCUMULATING_DOT, ARM_DOT, *[KHRONOS_DOT] * handle.version.startswith("OpenCL 3.")]
     device = Device(
         name=handle.name.strip(),
-        kind=next((kind for kind, bit in kinds.items() if handle.type & bit), "accelerator"),
+        kind=kind,
         platform=handle.platform.name,
         driver=handle.driver_version,
         compute_units=handle.max_compute_units,
         memory_bytes=handle.global_mem_size,
         largest_buffer_bytes=handle.max_mem_alloc_size,
         largest_group=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
+        scratch_bytes=_CACHED_SCRATCH if is_cached else handle.local_mem_size // 8,
         float64="cl_khr_fp64" in extensions,
         float16="cl_khr_fp16" in extensions,
         exact_division=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        dot_product=next((name for name in dots if name in extensions), None),
+        shares_memory=bool(handle.host_unified_memory),
+        borrows_inputs=bool(handle.host_unified_memory) and (kind == "CPU" or "Intel" in handle.vendor),
         handle=handle,
     )
     if os.environ.get("ULNA_OPENCL_BASELINE"):  # Any device then gets the code that a Mali gets.
-        return replace(device, kind="GPU", float64=False, exact_division=False)
+        device = replace(device, scratch_bytes=_CACHED_SCRATCH)
+        return replace(device, kind="GPU", float64=False, exact_division=False, borrows_inputs=False)
     return device

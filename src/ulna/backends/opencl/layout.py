@@ -1,4 +1,8 @@
-"""Where each buffer of a routine lies on the device: constants in one block, and all others in one arena."""
+"""Where each buffer of a routine lies on the device.
+
+Constants share one block, and temporaries of known size an arena. Those of open size take turns in blocks that grow.
+Inputs and outputs have a block each, so that the host's memory can stand in for it.
+"""
 
 from __future__ import annotations
 
@@ -8,27 +12,37 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulna.backends.opencl.plan import DeviceBlock, DevicePlace
-from ulna.lowering.memory import Lifetime, aligned, plan_memory
+from ulna.backends.opencl.tiling import typical
+from ulna.graph import Dimension
+from ulna.lowering.memory import Lifetime, plan_memory
 from ulna.lowering.routine import Statement, tasks
 from ulna.lowering.views import Buffer, Role
 from ulna.records import Array
+from ulna.runtime.abi import aligned
 
 
 class Layout:
     def __init__(self, routine: Sequence[Statement]) -> None:
         # A checker such as Oclgrind sees an overrun only at the end of a block.
         self._separate = bool(os.environ.get("ULNA_OPENCL_SEPARATE_BUFFERS"))
-        self._sizes: list[int] = []
+        self._sizes: list[list[Dimension]] = []
         self._contents: dict[int, list[tuple[int, Array]]] = {}
         self.places: dict[Buffer, DevicePlace] = {}
         self.status: DevicePlace | None = None
-        lifetimes = _lifetimes(routine)
-        if self._separate:
-            self.places = {buffer: self._new_block(lifetime.size) for buffer, lifetime in lifetimes.items()}
-        else:
-            offsets, size = plan_memory(lifetimes)
-            arena = self._new_block(size).block
-            self.places = {buffer: DevicePlace(arena, offset) for buffer, offset in offsets.items()}
+        known: dict[Buffer, Lifetime] = {}
+        last_steps: dict[int, int] = {}
+        for buffer, (first, last) in _lifetimes(routine).items():
+            size = buffer.size * buffer.dtype.itemsize
+            if self._separate or buffer.role in (Role.INPUT, Role.OUTPUT):
+                self.places[buffer] = self._new_block(size)
+            elif isinstance(size, int):
+                known[buffer] = Lifetime(size, first, last)
+            else:
+                self.places[buffer] = self._shared_block(size, [n for n, end in last_steps.items() if end < first])
+                last_steps[self.places[buffer].block] = last
+        offsets, size = plan_memory(known)
+        arena = self._new_block(size).block
+        self.places |= {buffer: DevicePlace(arena, offset) for buffer, offset in offsets.items()}
 
     def place(self, buffer: Buffer) -> DevicePlace:
         """A constant is placed when it is first asked for, since kernels make their own."""
@@ -37,8 +51,8 @@ class Layout:
             if self._separate or not self._contents:
                 self._contents[self._new_block(0).block] = []
             block = next(reversed(self._contents))
-            offset = aligned(self._sizes[block])
-            self._sizes[block] = offset + buffer.data.nbytes
+            offset = aligned(int(self._sizes[block][0]))
+            self._sizes[block] = [offset + buffer.data.nbytes]
             self._contents[block].append((offset, buffer.data))
             self.places[buffer] = DevicePlace(block, offset)
         return self.places[buffer]
@@ -48,25 +62,31 @@ class Layout:
         return self.status
 
     def blocks(self) -> tuple[DeviceBlock, ...]:
-        sizes = [max(size, 1) for size in self._sizes]  # OpenCL has no empty buffer.
-        contents = {block: np.zeros(sizes[block], np.uint8) for block in self._contents}
+        contents = {block: np.zeros(max(int(self._sizes[block][0]), 1), np.uint8) for block in self._contents}
         for block, arrays in self._contents.items():
             for offset, array in arrays:
                 contents[block][offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)
-        return tuple(DeviceBlock(size, contents.get(block)) for block, size in enumerate(sizes))
+        return tuple(DeviceBlock(tuple(sizes), contents.get(block)) for block, sizes in enumerate(self._sizes))
 
-    def _new_block(self, size: int) -> DevicePlace:
-        self._sizes.append(size)
+    def _new_block(self, size: Dimension) -> DevicePlace:
+        self._sizes.append([size])
         return DevicePlace(len(self._sizes) - 1)
 
+    def _shared_block(self, size: Dimension, free: Sequence[int]) -> DevicePlace:
+        """The free block that is likely to be nearest in size."""
+        if not free:
+            return self._new_block(size)
+        block = min(free, key=lambda block: abs(max(map(typical, self._sizes[block])) - typical(size)))
+        if size not in self._sizes[block]:
+            self._sizes[block].append(size)
+        return DevicePlace(block)
 
-def _lifetimes(routine: Sequence[Statement]) -> dict[Buffer, Lifetime]:
-    """A loop is one step, because a later turn may read what an earlier one left."""
-    lifetimes: dict[Buffer, Lifetime] = {}
+
+def _lifetimes(routine: Sequence[Statement]) -> dict[Buffer, tuple[int, int]]:
+    """The first and last step of each, by birth. A loop is one step: a later turn may read what an earlier left."""
+    lifetimes: dict[Buffer, tuple[int, int]] = {}
     for step, item in enumerate(routine):
         views = [view for task in tasks([item]) for view in (task.primitive.output, *task.primitive.reads())]
         for buffer in (view.buffer for view in views if view.buffer.data is None):
-            first = 0 if buffer.role is Role.INPUT else lifetimes[buffer].first if buffer in lifetimes else step
-            last = len(routine) if buffer.role is Role.OUTPUT else step
-            lifetimes[buffer] = Lifetime(int(buffer.size) * buffer.dtype.itemsize, first, last)
+            lifetimes[buffer] = lifetimes.get(buffer, (step,))[0], step
     return lifetimes

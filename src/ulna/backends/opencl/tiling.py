@@ -5,10 +5,15 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ulna.backends.opencl.devices import Device
-from ulna.graph import Shape
+from ulna.backends.opencl.separable import Separable
+from ulna.graph import Dimension, Shape
+from ulna.graph.dimensions import product, substitute
+from ulna.lowering.attention import Attend
+from ulna.lowering.block_product import BlockProduct
 from ulna.lowering.butterflies import Butterflies
 from ulna.lowering.expression import walk
 from ulna.lowering.matrix_product import MatrixProduct
@@ -21,6 +26,7 @@ TEAMS = (1, 8, 32, 64)
 MOST_SUMS = 64
 """In a tile. More would not stay in registers."""
 ITEMS_TO_FILL_A_UNIT = 512
+TYPICAL_SIZE = 256
 
 
 class Tiling(NamedTuple):
@@ -32,8 +38,15 @@ class Tiling(NamedTuple):
     """The work items in a group."""
 
 
-def static(shape: Shape) -> tuple[int, ...]:
-    return tuple(map(int, shape))
+def typical(dimension: Dimension) -> int:
+    """What a guess takes a size to be."""
+    if isinstance(dimension, int):
+        return dimension
+    return max(int(substitute(dimension, dict.fromkeys(dimension.symbols, TYPICAL_SIZE))), 1)
+
+
+def typical_size(shape: Shape) -> int:
+    return math.prod(map(typical, shape))
 
 
 def describe(primitive: Primitive) -> str:
@@ -47,9 +60,13 @@ def describe(primitive: Primitive) -> str:
         case Contraction(input=view, window=window):
             steps = f"stride {text(window.strides)}, dilation {text(window.dilations)}"
             return f"{words} from {view.dtype} {text(view.shape)}, window {text(window.size)}, {steps}"
+        case Separable():
+            return f"{words} after {describe(primitive.depthwise)}"
         case MatrixProduct():
             return f"{words} over {primitive.left.shape[-1]}"
-        case Procedure() | Butterflies() | RaggedReduce():
+        case BlockProduct(blocks=blocks):
+            return f"{words} over {blocks.depth} codes of {blocks.bits} bits in blocks of {blocks.size}"
+        case Attend() | Procedure() | Butterflies() | RaggedReduce():
             return words
         case Reduce():
             words += f" over {text(primitive.extents)}"
@@ -60,8 +77,12 @@ def describe(primitive: Primitive) -> str:
 def choices(primitive: Primitive, device: Device) -> list[Tiling]:
     """Every valid tiling."""
     groups = [group for group in GROUPS if group <= device.largest_group] or [1]
-    if isinstance(primitive, Procedure):  # There is nothing to choose.
+    if isinstance(primitive, Procedure | Attend):  # There is nothing to choose.
         return [Tiling(1, 1, min(TEAMS[-1], groups[-1]))]
+    if isinstance(primitive, Separable):
+        both = choices(primitive.depthwise, device)
+        fitting = (tiling for tiling in both if primitive.strips(*tiling, device.scratch_bytes))
+        return [tiling for tiling in fitting if tiling.lanes <= primitive.output.shape[3]]
     combinations = itertools.product(_lanes(primitive), _rows(primitive, device), groups)
     if isinstance(primitive, Reduce):
         return list(
@@ -72,7 +93,7 @@ def choices(primitive: Primitive, device: Device) -> list[Tiling]:
 
 def guess(primitive: Primitive, device: Device) -> Tiling:
     """A CPU wants long vectors. A GPU wants small tiles, and before all enough work items to keep it busy."""
-    size, is_cpu = math.prod(static(primitive.output.shape)), device.kind == "CPU"
+    size, is_cpu = typical_size(primitive.output.shape), device.kind == "CPU"
     enough = device.compute_units * (1 if is_cpu else ITEMS_TO_FILL_A_UNIT)
     lanes, rows = (16 if is_cpu else 4), 4
     if isinstance(primitive, Map | Reduce):
@@ -83,7 +104,7 @@ def guess(primitive: Primitive, device: Device) -> Tiling:
         if any(view.strides[primitive.output.rank - 1] not in (0, 1) for view in primitive.reads() if size > 1):
             lanes = 1
         # Sharing a sum keeps its rounding error small, and has neighbouring items read neighbouring terms.
-        count = math.prod(static(primitive.extents))
+        count = typical_size(primitive.extents)
         rows = 64 if count >= 4096 else 32 if count >= 256 and (lanes == 1 or size < enough * lanes) else 1
     else:
         while rows > 1 and size < enough * lanes * rows:
@@ -94,23 +115,38 @@ def guess(primitive: Primitive, device: Device) -> Tiling:
     return min(choices(primitive, device), key=lambda tiling: distances(tiling, wanted))
 
 
+def guess_for_steps(primitives: Sequence[Primitive], device: Device) -> list[Tiling]:
+    """For the steps of a loop. One team does them all, and each has its size as the `group`."""
+    is_heavy = any(isinstance(primitive, Contraction) for primitive in primitives)
+    group = min(GROUPS[0] if device.kind == "CPU" else GROUPS[-1] if is_heavy else TEAMS[-1], device.largest_group)
+    tilings = []
+    for primitive in primitives:
+        lanes, rows, _ = guess(primitive, replace(device, compute_units=1))
+        if isinstance(primitive, Reduce):
+            rows = group if rows > 1 and product(primitive.output.shape) == 1 else 1
+        tilings.append(Tiling(lanes, rows, group))
+    return tilings
+
+
 def distances(tiling: Tiling, other: Tiling) -> list[float]:
     """For each member, in doublings."""
     return [abs(math.log2(own / theirs)) for own, theirs in zip(tiling, other, strict=True)]
 
 
 def _lanes(primitive: Primitive) -> Sequence[int]:
-    extent = int(primitive.output.shape[-1]) if primitive.output.rank else 1
+    extent = primitive.output.shape[-1] if primitive.output.rank else 1
+    if isinstance(primitive, BlockProduct) or not isinstance(extent, int):
+        return [lanes for lanes in LANES if extent % lanes == 0]
     return [lanes for lanes in LANES if lanes <= extent]
 
 
 def _rows(primitive: Primitive, device: Device) -> Sequence[int]:
-    shape = static(primitive.output.shape)
+    shape = tuple(map(typical, primitive.output.shape))
     match primitive:
         case Map() | RaggedReduce() | Butterflies():
             return [1]
         case Reduce():
-            count = math.prod(static(primitive.extents))
+            count = typical_size(primitive.extents)
             fits = max(count, math.prod(shape) * TEAMS[-1]) < 2**30
             return [team for team in TEAMS if team == 1 or (fits and team <= min(count, device.largest_group))]
         case Depthwise() | MatrixProduct():

@@ -26,6 +26,8 @@ class TunedTiling(Record):
     rows: int
     group: int
     level: str
+    apart: bool = False
+    """For a depthwise and a pointwise layer, whether they are faster as two kernels."""
 
     def is_from_at_least(self, level: str) -> bool:
         return TUNING_LEVELS.index(self.level) >= TUNING_LEVELS.index(level)

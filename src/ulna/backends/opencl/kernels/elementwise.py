@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import starmap
 
 import numpy as np
 
-from ulna.backends.opencl.kernels.kernel import MEMBER, MEMBERS, Kernel, Span, Value, type_name
+from ulna.backends.opencl.kernels.kernel import LOCAL_BARRIER, MEMBER, MEMBERS, Kernel, Span, Value, type_name
 from ulna.backends.opencl.kernels.render import Renderer, literal_text
-from ulna.backends.opencl.tiling import Tiling, static
+from ulna.backends.opencl.tiling import Tiling
+from ulna.graph.dimensions import bounds, product
 from ulna.graph.types import DType, code_range, is_float
 from ulna.lowering.axes import Axis, loaded_views, merged_axes
 from ulna.lowering.butterflies import Butterflies
@@ -44,9 +44,10 @@ def emit_map(kernel: Kernel, primitive: Map, tiling: Tiling) -> None:
 def emit_reduce(kernel: Kernel, primitive: Reduce, tiling: Tiling) -> None:
     """Where there are few results, a group shares each: its items take turns, and combine in local memory."""
     kernel.team = tiling.rows if tiling.rows > 1 else None
-    dtype, combiner, extents = primitive.operand.dtype, primitive.combiner, static(primitive.extents)
+    dtype, combiner, extents = primitive.operand.dtype, primitive.combiner, primitive.extents
     coordinates, span = _place(kernel, primitive.output, tiling.lanes)
-    identity, count = literal_text(_identity(combiner, dtype), dtype), math.prod(extents)
+    identity, terms = literal_text(_identity(combiner, dtype), dtype), product(extents)
+    count, share = kernel.size(terms), terms // tiling.rows
     total = kernel.let(dtype, span.lanes, identity)
 
     def combine(total: Value, value: Value) -> None:
@@ -58,28 +59,28 @@ def emit_reduce(kernel: Kernel, primitive: Reduce, tiling: Tiling) -> None:
         combine(total, Renderer(kernel, [*coordinates, *inner], span)(primitive.operand))
 
     member, members = (MEMBER, MEMBERS) if kernel.team else ("0", "1")
-    if combiner == "add" and dtype == np.float32 and (share := count // tiling.rows) > LONGEST_PLAIN_SUM:
+    if combiner == "add" and dtype == np.float32 and bounds(share)[1] > LONGEST_PLAIN_SUM:
         # With as many blocks as terms in each, neither sum is long.
-        length = math.isqrt(share) * tiling.rows
+        length = f"{kernel.root(share)} * {tiling.rows}"
         with kernel.loop("start", count, step=length) as start:
             part = kernel.let(dtype, span.lanes, identity)
             with kernel.loop("k", f"min({start} + {length}, {count})", f"{start} + {member}", members) as flat:
                 take(part, kernel.unravel(flat, extents))
             combine(total, part)
-    elif count and kernel.team:
+    elif terms != 0 and kernel.team:
         with kernel.loop("k", count, member, members) as flat:
             take(total, kernel.unravel(flat, extents))
-    elif count:
+    elif terms != 0:
         with contextlib.ExitStack() as loops:
-            take(total, [loops.enter_context(kernel.loop("k", extent)) for extent in extents])
+            take(total, [loops.enter_context(kernel.loop("k", kernel.size(extent))) for extent in extents])
     if kernel.team:
-        kernel.line(f"local {type_name(dtype, span.lanes)} totals[{kernel.team}];")
-        kernel.line(f"totals[{member}] = {total.text};")
-        kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
+        totals = kernel.local(type_name(dtype, span.lanes), kernel.team, "totals")
+        kernel.line(f"{totals}[{member}] = {total.text};")
+        kernel.line(LOCAL_BARRIER)
     with kernel.block(f"if ({member} == 0)") if kernel.team else contextlib.nullcontext():
         if kernel.team:
             with kernel.loop("member", members, start=1) as other:
-                combine(total, kernel.let(dtype, span.lanes, f"totals[{other}]"))
+                combine(total, kernel.let(dtype, span.lanes, f"{totals}[{other}]"))
         finished = Renderer(kernel, coordinates, span, total)(primitive.expression)
         kernel.store(primitive.output, coordinates, span, finished)
 
@@ -108,7 +109,7 @@ def emit_butterflies(kernel: Kernel, primitive: Butterflies, tiling: Tiling) -> 
 
 
 def _place(kernel: Kernel, output: View, lanes: int) -> tuple[list[str], Span]:
-    *leading, extent = static(output.shape) or (1,)
+    *leading, extent = output.shape or (1,)
     coordinates, span = kernel.split(leading, extent, lanes, output.rank - 1)
     return [*coordinates, span.first][: output.rank], span
 

@@ -28,7 +28,7 @@ def expanded(expression: Expression, device: Device) -> Expression:
             case "rounding_shift":
                 return expansion.rounding_shift(*arguments)
             case "round_product":
-                return _round_product(*arguments)
+                return _round_product(expand(arguments[0].cast(np.int64)), arguments[1])
             case "divide" | "remainder" if expansion.may_trap(node):
                 return expansion.guarded(node.function, *arguments)
             case "divide" if node.dtype == np.float32 and not device.exact_division:
@@ -45,6 +45,9 @@ def expanded(expression: Expression, device: Device) -> Expression:
                 if is_short_float(node.dtype):
                     return expansion.narrowed(value.cast(np.float32), node.dtype)
                 return value.cast(node.dtype)
+            case "cast" if device.platform == "rusticl" and node.dtype == np.int64 and arguments[0].dtype.kind == "i":
+                # Mesa 22.3 compares a sign-extended integer with a constant as if it were unsigned.
+                return (arguments[0].cast(np.int32) ^ -(2**31)).bitcast(np.uint32).cast(np.int64) - 2**31
         return node
 
     return rebuild(expression, expand)

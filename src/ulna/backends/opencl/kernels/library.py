@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ulna.backends.opencl.devices import Device
+from ulna.backends.opencl.devices import ARM_ACCUMULATING_DOT, ARM_DOT, KHRONOS_DOT, Device
 
 FUNCTIONS = {
     # round((double)x * ratio) with ties away from zero, for a ratio of mantissa * 2^(exponent - 64).
@@ -57,9 +57,35 @@ long floor_divide(long a, long b) {
 """,
 }
 
+_DOT_PRODUCTS = {
+    ARM_ACCUMULATING_DOT: (ARM_ACCUMULATING_DOT, "arm_dot_acc(as_char4(a), as_char4(b), sum)"),
+    ARM_DOT: (ARM_DOT, "arm_dot(as_char4(a), as_char4(b)) + sum"),
+    KHRONOS_DOT: ("__opencl_c_integer_dot_product_input_4x8bit_packed", "dot_4x8packed_ss_int(a, b) + sum"),
+}
+"""For each extension, the macro that says that the compiler declares its function, and a call of that."""
+
+# A sum, plus the dot product of two words of four signed bytes. A driver may list an extension and not declare it.
+_DOT_ADD = """
+#ifdef {macro}
+#pragma OPENCL EXTENSION {extension} : enable
+#endif
+int dot_add(uint a, uint b, int sum) {{
+#ifdef {macro}
+  return {call};
+#else
+  int4 products = convert_int4(as_char4(a)) * convert_int4(as_char4(b));
+  return products.x + products.y + products.z + products.w + sum;
+#endif
+}}
+"""
+
 
 def prelude(kernels: str, device: Device) -> str:
     """What must precede the text of some kernels."""
     extensions = ["cl_khr_fp64"] * device.float64 + ["cl_khr_fp16"] * device.float16
     pragmas = ["#pragma OPENCL FP_CONTRACT OFF", *(f"#pragma OPENCL EXTENSION {name} : enable" for name in extensions)]
-    return "\n".join([*pragmas, *(text for name, text in FUNCTIONS.items() if f"{name}(" in kernels), ""])
+    functions = dict(FUNCTIONS)
+    if device.dot_product:
+        macro, call = _DOT_PRODUCTS[device.dot_product]
+        functions["dot_add"] = _DOT_ADD.format(extension=device.dot_product, macro=macro, call=call)
+    return "\n".join([*pragmas, *(text for name, text in functions.items() if f"{name}(" in kernels), ""])

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ulna.backends.opencl.kernels.expansion import expanded
-from ulna.backends.opencl.kernels.kernel import INT, Kernel, Span, Value, converted, is_aligned, type_name, weighted_sum
+from ulna.backends.opencl.kernels.kernel import INT, SCALAR, Kernel, Span, Value, converted, type_name
+from ulna.graph import Dimension
+from ulna.graph.dimensions import bounds, product
 from ulna.graph.types import DType, is_float
-from ulna.lowering.expression import Access, Expression, walk
+from ulna.lowering.expression import Access, Expression, result, walk
 
 _WRAPPING = {"add": "+", "subtract": "-", "multiply": "*", "shift_left": "<<"}
 _INFIX = _WRAPPING | {"divide": "/", "remainder": "%", "and": "&", "or": "|", "xor": "^", "shift_right": ">>"}
@@ -78,33 +80,51 @@ class Renderer:
         return Value(literal_text(node.detail, node.dtype), node.dtype)
 
     def _load(self, node: Expression, indices: list[Value]) -> Value:
+        """Where no index is valid, a check has failed, and nothing is read."""
+        access: Access = node.detail
+        kernel, choices, zero = self.kernel, product(access.extents), literal_text(0, node.dtype)
+        if 0 in (access.view.buffer.size, choices):
+            return Value(zero, node.dtype)
+        if bounds(choices)[0] > 0:
+            return self._elements(node, indices)
+        loaded = kernel.let(node.dtype, self.span.lanes, zero)
+        with kernel.block(f"if ({kernel.dimension(choices)})"):
+            kernel.line(f"{loaded.text} = {self._elements(node, indices).spread(loaded.lanes)};")
+        return loaded
+
+    def _elements(self, node: Expression, indices: list[Value]) -> Value:
         access: Access = node.detail
         kernel, view, span = self.kernel, access.view, self.span
-        if 0 in (view.buffer.size, *access.extents):  # No index is valid, so a check has failed.
-            return Value(literal_text(0, node.dtype), node.dtype)
-        start = weighted_sum(self.coordinates, view.strides)
-        stride = int(view.strides[span.axis]) if span.lanes > 1 else 0
+        start = kernel.weighted_sum(self.coordinates, view.strides)
+        stride = view.strides[span.axis] if span.lanes > 1 else 0
         limited = [
-            index if 0 <= source.range[0] <= source.range[1] < extent else self._limited(index, extent)
-            for index, source, extent in zip(indices, node.arguments, map(int, access.extents), strict=True)
+            index if 0 <= source.range[0] <= source.range[1] < bounds(extent)[0] else self._limited(index, extent)
+            for index, source, extent in zip(indices, node.arguments, access.extents, strict=True)
         ]
 
         def index_of(lane: int) -> str:
-            return (
-                f"{start} + {weighted_sum([index.lane(lane) for index in limited], access.steps)}" if limited else start
-            )
+            moved = kernel.weighted_sum([index.lane(lane) for index in limited], access.steps)
+            return f"{start} + {moved}" if limited else start
 
         if all(index.lanes == 1 for index in limited):
             steps_align = all(step % span.lanes == 0 for step in access.steps)
-            aligned = stride == 1 and steps_align and is_aligned(view, span.axis, span.lanes)
+            aligned = stride == 1 and steps_align and kernel.is_aligned(view, span.axis, span.lanes)
             return kernel.load(view, index_of(0), span.lanes, stride, aligned=aligned)
-        elements = (f"{kernel.start_of(view)}[{index_of(lane)} + {lane * stride}]" for lane in range(span.lanes))
+        pointer, step = kernel.start_of(view), kernel.size(stride)
+        elements = (f"{pointer}[{index_of(lane)} + {lane} * {step}]" for lane in range(span.lanes))
         return kernel.let(node.dtype, span.lanes, f"({type_name(node.dtype, span.lanes)})({', '.join(elements)})")
 
-    def _limited(self, index: Value, extent: int) -> Value:
+    def _limited(self, index: Value, extent: Dimension) -> Value:
         signed, unsigned = (type_name(np.dtype(dtype), index.lanes) for dtype in (np.int32, np.uint32))
-        last = f"({unsigned}){extent - 1}u"  # Oclgrind gets the minimum of a vector and a scalar wrong.
+        # Oclgrind gets the minimum of a vector and a scalar wrong.
+        last = f"({unsigned})((uint){self.kernel.size(extent)} - 1)"
         return self.kernel.let(INT, index.lanes, f"as_{signed}(min(as_{unsigned}({index.text}), {last}))")
+
+
+def applied(kernel: Kernel, formula: Callable[..., Expression], *values: Value) -> Value:
+    """A formula of scalars that the kernel already has."""
+    leaves = {result(value.dtype): value for value in values}
+    return Renderer(kernel, [], SCALAR, values=leaves)(formula(*leaves))
 
 
 def literal_text(number: float, dtype: DType) -> str:
