@@ -1,5 +1,8 @@
 """`ulna.vision`: each head, with boxes worked out by hand."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -58,6 +61,16 @@ def test_listed_boxes_return_to_the_photo(fit, box):
 def test_a_saved_model_that_takes_frames_knows_its_geometry(frame, shape, tmp_path):
     ulna.save(ulna.preprocess(fixed({}, y=RAW.swapaxes(1, 2)), frame), tmp_path / "model.ulna")
     assert_found(found_by(tmp_path / "model.ulna", shape=shape), RAW_IN_A_WIDE_PHOTO)
+
+
+def test_a_compiled_file_is_decoded_without_the_compiler(tmp_path):
+    ulna.compile(ulna.preprocess(fixed({}, y=RAW.swapaxes(1, 2))), tmp_path / "model.compiled")
+    program = """import sys, numpy, ulna
+model = ulna.load_compiled(sys.argv[1])
+print(ulna.vision.Decoder(model)(model.run(numpy.zeros((64, 128, 3), "uint8")), (64, 128))[0].box)
+print(sorted({"llvmlite", "PIL", "ulna.compiler", "ulna.formats", "ulna.ops"} & set(sys.modules)))"""
+    printed = subprocess.check_output([sys.executable, "-c", program, tmp_path / "model.compiled"], text=True)
+    assert printed.splitlines() == ["(24.0, 12.0, 56.0, 36.0)", "[]"]
 
 
 def test_a_yolo_mask_is_cut_to_its_box():

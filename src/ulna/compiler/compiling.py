@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from ulna import archive, formats
@@ -12,7 +13,7 @@ from ulna.backends.cpu.export.processor import system_marks
 from ulna.compiler.carrying import with_carried
 from ulna.compiler.models import Network
 from ulna.compiler.obstacles import native_backend, wholly_native
-from ulna.compiler.sources import fix_shapes, read_source
+from ulna.compiler.sources import fix_shapes, full_metadata, read_source
 from ulna.errors import Error
 from ulna.formats.external import ExternalFiles
 from ulna.graph import Graph
@@ -52,9 +53,11 @@ def compile(
     shapes, source_path = checked_shapes(shapes or {}), None
     if isinstance(source, Graph):
         network = Network(fix_shapes(source, shapes))
+        metadata = full_metadata(network.graph, source, signature)
     else:
         data, source_path = read_source(source)
         network = Network.read(data, source_path, shapes, signature, (), ExternalFiles(source_path, mapped=True))
+        metadata = full_metadata(network.graph, data, signature)
     graph, carried = with_carried(network.graph, checked_carry(carry or {}))
     compiler, processor = wholly_native(graph, backend, "compiled"), backend.target
     try:
@@ -62,7 +65,7 @@ def compile(
             pool = ConstantPool(file)
             model = network.described(graph, carried, compiler.pipeline(pool), compiler.placement())
             needs = label(processor.name, processor.architecture, system_marks(processor))
-            pool.finish(replace(model, optional_inputs=()), needs)
+            pool.finish(replace(model, optional_inputs=(), metadata=json.dumps(asdict(metadata))), needs)
     except OSError as error:
         raise Error(f"cannot write {os.fspath(path)}: {error.strerror}") from error
     return Path(path)

@@ -39,13 +39,19 @@ def read_source(source: Any) -> tuple[memoryview, Path | None]:
 def described_graph(source: Any, shapes: Shapes, signature: str | None) -> Graph:
     """The graph of any source, with its metadata."""
     if isinstance(source, Graph):
-        graph, metadata = fix_shapes(source, shapes), source.metadata
+        graph = fix_shapes(source, shapes)
     else:
-        data, path = read_source(source)
-        graph, metadata = import_graph(data, path, shapes, signature), Metadata()
-        with contextlib.suppress(ModelError):  # Damaged metadata is of no use with the source either.
-            metadata = formats.read_metadata(data, signature)
-    return replace(graph, metadata=replace(metadata, post_process=_post_process(graph)))
+        source, path = read_source(source)
+        graph = import_graph(source, path, shapes, signature)
+    return replace(graph, metadata=full_metadata(graph, source, signature))
+
+
+def full_metadata(graph: Graph, source: Graph | memoryview, signature: str | None) -> Metadata:
+    """What the graph's source states, and what only its layers show."""
+    metadata = Metadata()
+    with contextlib.suppress(ModelError):  # Damaged metadata is of no use with the source either.
+        metadata = source.metadata if isinstance(source, Graph) else formats.read_metadata(source, signature)
+    return replace(metadata, post_process=_post_process(graph))
 
 
 def _post_process(graph: Graph) -> PostProcess | None:

@@ -37,7 +37,9 @@ def load_compiled(path: str | os.PathLike[str], *, threads: int | None = None, s
         raise ModelError(f"cannot read {os.fspath(path)}: {getattr(error, 'strerror', error)}") from error
     except Error as error:
         raise type(error)(f"cannot load {os.fspath(path)}: {error}") from error
-    return Model(compiled, Host(constants, count), _CompiledFile(Path(path).absolute(), threads, seed), seed)
+    return Model(
+        compiled, Host(constants, count), CompiledFile(Path(path).absolute(), threads, seed, compiled.metadata), seed
+    )
 
 
 @functools.cache
@@ -66,10 +68,11 @@ def _require_runnable(needs: Any) -> None:
         raise UnsupportedError(f"it is for {needs['target']}, and this processor lacks {', '.join(missing)}: {remedy}")
 
 
-class _CompiledFile(NamedTuple):
+class CompiledFile(NamedTuple):
     path: Path
     threads: int | None
     seed: int | None
+    metadata: str | None
 
     def reduce(self) -> tuple[Any, ...]:
         return functools.partial(load_compiled, threads=self.threads, seed=self.seed), (self.path,)

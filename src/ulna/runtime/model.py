@@ -36,6 +36,8 @@ class CompiledModel(Record):
     placement: tuple[Placement, ...]
     optional_inputs: tuple[str, ...] = ()
     """Constants that a run may give other values, at the cost of a compilation."""
+    metadata: str | None = None
+    """In a compiled file, its source's `Metadata` as JSON."""
 
     @property
     def plain_inputs(self) -> list[TensorSpec]:

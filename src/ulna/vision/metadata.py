@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import ast
+import json
 from typing import Any
 
 from ulna.graph import Graph
 from ulna.graph.metadata import Metadata
-from ulna.loading import origin_of
 from ulna.runtime import Model
+from ulna.runtime.compiled import CompiledFile
+from ulna.runtime.model import provenance_of
 
 _LONGEST_PROPERTY = 1 << 20
 
 
 def metadata_of(model: Model) -> Metadata:
+    if isinstance(file := provenance_of(model), CompiledFile):
+        return Metadata.from_json(json.loads(file.metadata)) if file.metadata else Metadata()
+    return _of_source(model)
+
+
+def _of_source(model: Model) -> Metadata:
     """Only a model whose outputs could be those of a detection post-process is imported again."""
     from ulna import formats
     from ulna.compiler.sources import described_graph, read_source
+    from ulna.loading import origin_of
 
     origin = origin_of(model)
     source, signature = origin.source, origin.options["signature"]
