@@ -183,10 +183,10 @@ class _Entry:
             cache.bytes_digest(self.data) if not self.path else self._digest,
             repr((settings, choices, limits.in_force())),
         )
-        self._is_cached = all(fingerprint is not None for _, _, fingerprint in settings)
+        self._has_plugin = any(fingerprint is None for _, _, fingerprint in settings)
 
     def fetch(self) -> artifact.Artifact | None:
-        found = cache.open_entry(self._key) if self._is_cached else None
+        found = None if self._has_plugin else cache.open_entry(self._key)
         return found if found and self._digests(found.item[1]) == found.item[1] else None
 
     def build(self) -> artifact.Artifact:
@@ -196,21 +196,22 @@ class _Entry:
 
         options, carry = self._options, self._options["carry"]
         # What goes through an artifact keeps no view of the file, so the file need not be copied first.
-        external = ExternalFiles(self.path, mapped=self._is_cached)
+        external = ExternalFiles(self.path, mapped=not self._has_plugin)
         data, _ = read_source(self.path or self.data)
         with _without_collections():
             network: Network = Network.read(
                 data, self.path, options["shapes"], options["signature"], options["extra_outputs"], external
             )
             others = self._digests(external.paths)
-            if not self._is_cached:
-                compiled = network.compiled(self._backends, pool := ConstantPool(), carry)
-                return artifact.Artifact((compiled, others), pool.constants())
 
             def is_current() -> bool:
                 is_same = not self.path or cache.content_digest(self.path) == self._digest
                 return is_same and self._digests(external.paths) == others
 
+            if self._has_plugin:
+                from ulna.compiler.beside_plugins import fetch_or_build
+
+                return fetch_or_build(network, self._backends, carry, self._key, others, is_current)
             return cache.build(
                 self._key, lambda pool: (network.compiled(self._backends, pool, carry), others), is_current
             )

@@ -13,6 +13,7 @@ from click.testing import CliRunner
 import ulna
 from support import ROOT
 from ulna import builder as nn
+from ulna.backends.cpu.backend import CpuBackend
 from ulna.plugin import Backend, Support, testing
 from ulna.plugin.testing.__main__ import main
 
@@ -78,6 +79,31 @@ def test_a_plugin_is_asked_again_on_every_load(example, tmp_path, monkeypatch):
     assert ulna.load(path, backends=["example", "reference"]).placement[0].backend == "example"
     monkeypatch.setattr("ulna_example_backend.KERNELS", {})
     assert ulna.load(path, backends=["example", "reference"]).placement[0].backend == "reference"
+
+
+def test_the_other_backends_stay_cached_beside_a_plugin(example, tmp_path, monkeypatch):
+    from ulna_example_backend import ExampleBackend
+
+    def counted(kind, method):
+        original = getattr(kind, method)
+        monkeypatch.setattr(kind, method, lambda *given: calls.append(kind) or original(*given))
+
+    def load():
+        calls.clear()
+        assert_right(model := ulna.load(path, backends=["example", "cpu"]))
+        return [entry.backend for entry in model.placement], calls
+
+    monkeypatch.setenv("ULNA_CACHE_DIR", str(tmp_path / "cache"))
+    ulna.save(network(), path := tmp_path / "network.ulna")
+    calls, shared = [], ["example", "example", "cpu"]
+    counted(ExampleBackend, "compile")
+    counted(CpuBackend, "plan")
+    assert load() == (shared, [ExampleBackend, CpuBackend])
+    assert load() == (shared, [ExampleBackend])
+    with monkeypatch.context() as patch:  # The same answers, but its device has gone.
+        patch.setattr(ExampleBackend, "compile", lambda *_: 1 / 0)
+        assert load() == (["cpu"] * 3, [CpuBackend])
+    assert load() == (shared, [ExampleBackend])
 
 
 def test_an_unknown_name_lists_plugins_too(example):

@@ -87,7 +87,7 @@ class Backend(ABC):
     def fingerprint(self) -> str | None:
         """What a saved program depends on besides its graph and the options: the device, the compiler.
 
-        With None, a model that names this backend is not cached.
+        With None, every load asks it again what it takes, and has it compile that.
         """
         return ""
 
