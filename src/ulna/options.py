@@ -8,8 +8,7 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-from ulna import backends as backend_registry
-from ulna.backends import TUNING_LEVELS, Backend, Options
+from ulna.backends import TUNING_LEVELS, Backend, Options, choosing
 from ulna.errors import Error, InputError
 from ulna.runtime.options import thread_count
 
@@ -25,7 +24,7 @@ def create_backends(names: Sequence[str], options: Options) -> list[Backend]:
     listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else []
     if not listed or not all(isinstance(name, str) for name in listed):
         raise Error(f'backends must be a list of names, such as ["cpu", "reference"], not {names!r}')
-    return [backend_registry.create(name, options) for name in dict.fromkeys(listed)]
+    return [choosing.create(name, options) for name in dict.fromkeys(listed)]
 
 
 def checked_options(threads: int | None, target: str, float16: bool) -> Options:

@@ -1,13 +1,13 @@
 """A backend that takes only some operators, so that tests of fallback do not depend on what `cpu` lacks."""
 
 from ulna import backends
-from ulna.backends import Support
+from ulna.backends import Support, choosing
 from ulna.backends.reference import ReferenceBackend
 
 
 def install_picky(monkeypatch, *declined):
     """Make "picky" a backend that declines the named operators. The list fills with what it is asked to compile."""
-    compiled, create = [], backends.create
+    compiled, create = [], choosing.create
 
     class Picky(ReferenceBackend):
         name = "picky"

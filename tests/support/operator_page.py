@@ -12,6 +12,7 @@ import numpy as np
 from support import ROOT
 from support.cases import all_cases
 from ulna import Error, Quantization, backends
+from ulna.backends import choosing
 from ulna.compiler.sources import import_graph
 from ulna.formats.armnn.layers import MAPPINGS as ARMNN_LAYERS
 from ulna.formats.onnx.rows import ROWS as ONNX_ROWS
@@ -75,7 +76,7 @@ def data_type(node):
 
 def survey():
     """For each operator: whether `cpu` takes its samples, by type; and what each TFLite operator becomes."""
-    cpu = backends.create("cpu", backends.Options())
+    cpu = choosing.create("cpu", backends.Options())
     answers, origins, retyped_already = defaultdict(lambda: defaultdict(set)), defaultdict(set), set()
     for case in all_cases():
         for node in nodes_of(import_graph(memoryview(case.model()), None, {}, None)):

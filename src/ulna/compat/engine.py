@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
 from ulna import cache, limits, loading
-from ulna.backends import TUNING_LEVELS, Backend, Options, create
+from ulna.backends import TUNING_LEVELS, Backend, Options
+from ulna.backends.choosing import create
 from ulna.compiler.sources import read_source
 from ulna.errors import Error
-from ulna.formats import Shapes
 from ulna.graph import Graph
 from ulna.guard import guarded
 from ulna.loading import identity
@@ -34,7 +34,9 @@ class Settings:
     tuning: str = "off"
     tuning_file: str | None = None
 
-    def load(self, source: str | os.PathLike[str] | bytes | Graph, shapes: Shapes | None = None) -> Model:
+    def load(
+        self, source: str | os.PathLike[str] | bytes | Graph, shapes: Mapping[str, Sequence[int]] | None = None
+    ) -> Model:
         return loading.load(source, shapes=shapes, **asdict(self))
 
     def create_backends(self) -> list[Backend]:

@@ -56,11 +56,13 @@ def with_carried(
     states = [State(s.before, copies.get(s.after, s.after), s.initial, s.is_entropy) for s in graph.states]
     carried = []
     for before, after in pairs.items():
-        node, spec = after.producer, describe(before.name, before.type)
-        is_store = node in stores and before in copies
+        maker, spec = after.producer, describe(before.name, before.type)
+        is_store = maker in stores and before in copies
         carried.append(Carried(spec, len(states), _appended_axis(before, after) if is_store else None))
         ends = (
-            zip(stores[node], grown[node], strict=True) if node and is_store else [(before, copies.get(after, after))]
+            zip(stores[maker], grown[maker], strict=True)
+            if maker and is_store
+            else [(before, copies.get(after, after))]
         )
         states += [State(start, end, _zeros(start)) for start, end in ends]
     kept = [

@@ -105,7 +105,8 @@ def _bounded(
 
     Those are the axes that have a default and no maximum, and the axes of a carried tensor that no run changes.
     """
-    inputs, most = {value.name: value for value in graph.inputs}, {}
+    inputs = {value.name: value for value in graph.inputs}
+    most: dict[str, int] = {}
     for name, shape in max_shapes.items():
         if name not in inputs:
             raise InputError(f"there is no input {name!r} to give a largest shape; the inputs are {list(inputs)}")

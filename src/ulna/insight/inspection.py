@@ -184,7 +184,7 @@ def _arena_sizes(pipeline: Pipeline, threads: int) -> Iterator[int | None]:
                     yield from _arena_sizes(inner, threads)
             case NativePlan() as plan:
                 arena = Arena.of(plan, {}, threads)
-                yield arena and arena.size + arena.scratch
+                yield arena.size + arena.scratch if arena else None
             case Delegated():
                 pass
             case _:

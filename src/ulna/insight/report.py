@@ -5,20 +5,18 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from importlib import resources
-from typing import TYPE_CHECKING
+from typing import Any
 
 import jinja2
 
 from ulna import text
 
-if TYPE_CHECKING:
-    from ulna.insight.profiling import Profile
-
 COLOURS = ("#2f6fdb", "#e8833a", "#2a9d8f", "#a05fd0", "#d1495b")
 OTHER_COLOUR = "#8b95a5"
 
 
-def render(profile: Profile) -> str:
+def render(profile: Any) -> str:
+    """The template reads what it needs of a `Profile`."""
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,

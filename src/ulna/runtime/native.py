@@ -129,7 +129,7 @@ class Executable:
 
     def _after_failure(self, context: Context, inputs: Sequence[Array], outcome: Any) -> list[Array]:
         if outcome == Status.UNFIT:
-            outcome = context.call(*(np.require(array, requirements="CW") for array in inputs))
+            outcome = context.call(*(np.require(array, requirements=["C", "W"]) for array in inputs))
         if isinstance(outcome, list):
             return outcome
         if outcome < 0:

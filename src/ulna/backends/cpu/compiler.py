@@ -86,7 +86,9 @@ class Compilation:
         graph = self.graph
         used = [a.buffer for step in self.steps for a in step.arguments if isinstance(a, Location)]
         used += [buffer.reuses for buffer in used if buffer.reuses]
-        buffers = {(b.role, b.position): b for b in used if b.role in (Role.INPUT, Role.OUTPUT)}
+        buffers: dict[tuple[Role, int], Buffer] = {
+            (b.role, b.position): b for b in used if b.role in (Role.INPUT, Role.OUTPUT)
+        }
         inputs, outputs = ([value.type for value in values] for values in (graph.inputs, graph.outputs))
         return Ends(inputs, outputs, buffers, frozenset(n for n, x in enumerate(graph.inputs) if not graph.uses[x]))
 

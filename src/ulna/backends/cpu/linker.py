@@ -87,7 +87,8 @@ class _Object:
 
 
 def link(objects: Sequence[bytes], entry_points: Sequence[str]) -> Image:
-    files, image, defined = list(map(_Object, objects)), bytearray(), {}
+    files, image = list(map(_Object, objects)), bytearray()
+    defined: dict[str, int] = {}
     for file in files:
         for number, section in enumerate(file.sections):
             if section.flags & _ALLOCATED and section.type != _UNWINDING:

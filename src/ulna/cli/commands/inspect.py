@@ -122,6 +122,8 @@ def _show_verdict(report: Inspection) -> None:
         for layer in declined:
             terminal.show(f"  {layer.operator} {layer.name}: {layer.declined[backend]}")
     if late:
-        terminal.show(f"{late} layer(s) are translated when the model runs, and are not counted or checked here.")
+        terminal.show(f"{late} layer(s) are compiled during a run, which is slow, and are not counted here:")
+        for cause in dict.fromkeys(layer.cause for layer in report.layers if layer.cause):
+            terminal.show(f"  {cause}")
     if unsupported := sum(layer.status == UNSUPPORTED for layer in report.layers):
         terminal.show(f"The model cannot run: {unsupported} layer(s) have no backend.")

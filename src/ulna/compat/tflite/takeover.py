@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tflite
 
-from ulna.compat.engine import Settings, identity, remembered
+from ulna.compat.engine import Settings, remembered
 from ulna.compat.tflite import native
 from ulna.compat.tflite.native import Context, integers
 from ulna.compat.tflite.options import DelegateOptions
@@ -107,7 +107,7 @@ class Takeover:
             self._partitions.append(Partition(self.data, parts, settings, native.Partition.from_address(description)))
             return len(self._partitions)
 
-        question = ("delegation", subgraph.index, identity(backends))
+        question = ("delegation", subgraph.index(backends))
         refusals = remembered(self.data, question, lambda: parts.refusals(check))
         lines = [f"{subgraph.layers[position].source}: {reason}" for position, reason in refusals.items()]
         if lines and not self.options.allows_fallback:

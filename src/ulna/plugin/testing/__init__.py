@@ -18,7 +18,7 @@ from typing import Literal
 import numpy as np
 
 from ulna import backends, plugin
-from ulna.backends import Options
+from ulna.backends import Options, choosing
 from ulna.backends.plugins.adapter import Adapter
 from ulna.compiler.pipelines import start_graph
 from ulna.errors import Error, UnsupportedError
@@ -52,7 +52,7 @@ def check(backend: str | type[plugin.Backend], case: str, *, steps: int = 0) -> 
         raise Error(f"there is no case {case!r}; see ulna.plugin.testing.CASES")
     options = Options(threads=2)
     if isinstance(backend, str):
-        subject = backends.create(backend, options)
+        subject = choosing.create(backend, options)
     else:
         subject = Adapter(getattr(backend, "__name__", repr(backend)), lambda: backend, options)
     element, build = TABLE[case]
