@@ -1,6 +1,5 @@
 """The attention kernels against the operator's NumPy meaning, which the ONNX tests hold to ONNX Runtime."""
 
-import copy
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +9,7 @@ import ulna
 from support.c_programs import Machine, Subject
 from support.opencl_devices import OPENCL, require_device
 from ulna.backends.cpu.kernels import dispatch
+from ulna.backends.cpu.recipes.portable import Recipes
 from ulna.graph import Element, Graph, constant, placeholder
 from ulna.graph.dimensions import substitute, symbol
 from ulna.graph.rewrite import apply
@@ -128,7 +128,7 @@ def test_the_tiles_of_avx_512(monkeypatch, tmp_path):
     """The kernel is plain vector IR, which LLVM splits for a processor with narrower vectors."""
 
     def widened(recipes, _):
-        recipes = copy.copy(recipes)
+        recipes = Recipes(recipes.target)
         recipes.vector_bytes, recipes.registers = 64, 32
         return recipes
 
