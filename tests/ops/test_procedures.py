@@ -8,12 +8,13 @@ from support.opencl_devices import require_device
 from ulna.errors import InputError
 from ulna.graph import Element, Graph, Node, placeholder
 from ulna.graph.dimensions import minimum, substitute, symbol
-from ulna.ops.detection import NonMaxSuppression
-from ulna.ops.indexing import Merge, ScatterElements, ScatterND
+from ulna.ops.detection import ListSelections, NonMaxSuppression
+from ulna.ops.indexing import Merge, NonZero, ScatterElements, ScatterND
 from ulna.ops.ordering import TopK
 from ulna.ops.overlap import OverlapAdd
 from ulna.ops.reduction import CumulativeSum, Reduction, SegmentReduce
 from ulna.ops.regions import RegionAlign, RegionMaximum
+from ulna.ops.unique import Unique
 from ulna.ops.windows import Window
 
 N = symbol("n")
@@ -81,6 +82,11 @@ OTHERS = {
         [tied("f", 50, 4), uniform("i8", -50, 50, N, 3), tied("f", N, 3)],
     ),
     "scatter_open_rows": (ScatterND(merge=Merge.ADD), [tied("f", 3, N), uniform("i4", 0, 3, 7, 1), tied("f", 7, N)]),
+    "non_zero": (NonZero(symbol()), [tied("f", 2, N, 3)]),
+    "non_zero_of_a_scalar": (NonZero(symbol()), [uniform("i1", 0, 2)]),
+    "selections": (ListSelections(symbol()), [tied("i4", 2, 3, N), uniform("i4", -2, 9, 2, 3)]),
+    "unique": (Unique(0, symbol()), [tied("i8", N)]),
+    "unique_ascending": (Unique(0, symbol(), ascending=True), [tied("f", N)]),
     "segments": (SegmentReduce(Reduction.MINIMUM, 9), [tied("f", N, 2), uniform("i4", -3, 9, N)]),
 }
 PORTABLE |= {

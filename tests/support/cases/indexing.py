@@ -38,7 +38,7 @@ def cases():
         yield case(f"one_hot_axis_{axis}", "ONE_HOT", hot, y, options("OneHot", axis=axis))
     for dtype, numbers in ("float32", (0.5, 3, 0.3)), ("int32", (9, -8, -4)), ("int64", (2**40, 2**40 + 9, 2)):
         yield case(f"range_{dtype}", "RANGE", [(dtype, number) for number in numbers], Tensor(dtype))
-    yield case("where", "WHERE", [Tensor("bool", (3, 4, 2))], Tensor("int64"), falls_back=True)
+    yield case("where", "WHERE", [Tensor("bool", (3, 4, 2))], Tensor("int64"))
 
     for name, places, shape, values in [
         ("one", 3, [5], 7),
