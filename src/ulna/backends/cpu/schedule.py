@@ -335,14 +335,15 @@ class Schedule:
         new = {name: assembler.new((0, LARGEST_SIZE)) for name in names if name not in size.variables}
         size.variables |= new
         condition, otherwise, after = size(item.condition), Label(), Label()
-        with assembler.nested(), size.scope():
-            assembler.emit(Opcode.SKIP, otherwise, condition)
-            self._block(item.then, outer, awaited)
-            assembler.emit(Opcode.SKIP, after, 0)
-        with assembler.nested(), size.scope():
-            assembler.mark(otherwise)
-            self._block(item.otherwise, outer, awaited)
-            assembler.mark(after)
+        with assembler.nested():  # What the second arm moves out must not land between the two, where both skip it.
+            with assembler.nested(), size.scope():
+                assembler.emit(Opcode.SKIP, otherwise, condition)
+                self._block(item.then, outer, awaited)
+                assembler.emit(Opcode.SKIP, after, 0)
+            with assembler.nested(), size.scope():
+                assembler.mark(otherwise)
+                self._block(item.otherwise, outer, awaited)
+                assembler.mark(after)
         for name in names:
             value = assembler.copy(size.variables.pop(name) if name in new else size.variables[name])
             value.interval = 0, min(value.interval[1], self._assigned[name])
