@@ -8,7 +8,7 @@ import pytest
 
 import ulna
 from support.tflite_files import Layer, Tensor, write
-from ulna import backends, system
+from ulna import system
 from ulna.backends import choosing
 
 CPU = "/sys/devices/system/cpu/cpu"
@@ -83,7 +83,7 @@ def test_the_cache_is_that_of_the_cores_that_work(monkeypatch, allowed, files, k
 def test_backends_get_the_usable_cores_unless_told_otherwise(monkeypatch):
     counts, create = [], choosing.create
     monkeypatch.setattr(
-        backends, "create", lambda name, options: counts.append(options.threads) or create(name, options)
+        choosing, "create", lambda name, options: counts.append(options.threads) or create(name, options)
     )
     monkeypatch.setattr(system, "usable_cores", lambda: 5)
     for threads in (None, 3):

@@ -1,6 +1,5 @@
 """A backend that takes only some operators, so that tests of fallback do not depend on what `cpu` lacks."""
 
-from ulna import backends
 from ulna.backends import Support, choosing
 from ulna.backends.reference import ReferenceBackend
 
@@ -20,6 +19,6 @@ def install_picky(monkeypatch, *declined):
             return super().compile(graph)
 
     monkeypatch.setattr(
-        backends, "create", lambda name, options: Picky(options) if name == "picky" else create(name, options)
+        choosing, "create", lambda name, options: Picky(options) if name == "picky" else create(name, options)
     )
     return compiled

@@ -47,6 +47,12 @@ def _shapes(context: click.Context, option: click.Parameter, texts: Sequence[str
     return shapes or None
 
 
+def _carry(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> dict[str, str] | None:
+    if wrong := [text for text in texts if "=" not in text]:
+        raise click.BadParameter(f"{wrong[0]!r} is not an input with the output that feeds it, such as past=present")
+    return {name: source for name, _, source in (text.partition("=") for text in texts)} or None
+
+
 def _verbose(context: click.Context, option: click.Parameter, wanted: bool) -> None:
     if wanted:
         logging.basicConfig(format="%(message)s")
@@ -92,12 +98,33 @@ DEVICE_OPTIONS = [
     ),
     click.Option(["--tuning-file"], metavar="FILE", help="Where the tuner's results are kept.  [default: the cache]"),
 ]
+CARRY_OPTION = click.Option(
+    ["--carry"],
+    metavar="INPUT=OUTPUT",
+    multiple=True,
+    callback=_carry,
+    help="Keep an output as that input of the next run. May be repeated.",
+)
+MAX_SHAPE_OPTION = click.Option(
+    ["--max-shape", "max_shapes"],
+    metavar="NAME=1,2,3",
+    multiple=True,
+    callback=_shapes,
+    help="The largest shape of an input whose sizes are to stay open. May be repeated.",
+)
+compiled_option = click.option(
+    "--compiled", is_flag=True, help="MODEL is from `ulna compile`. It holds machine code, so trust it as a program."
+)
 
 import_options = option_group("settings", IMPORT_OPTIONS)
 load_options = option_group("settings", [*COMPILE_OPTIONS, *DEVICE_OPTIONS, *IMPORT_OPTIONS])
 
 
-def load(path: Path, settings: Mapping[str, Any]) -> ulna.Model:
+def load(path: Path, settings: Mapping[str, Any], *, compiled: bool = False) -> ulna.Model:
     """`ulna.load` with what `load_options` gathered."""
+    if compiled:
+        if fixed := [name for name, value in settings.items() if value and name != "threads"]:
+            raise click.UsageError(f"a compiled file has its own {fixed[0].replace('_', ' ')}; only --threads applies")
+        return ulna.load_compiled(path, threads=settings.get("threads"))
     with waiting(f"Compiling {path.name}"):
         return ulna.load(path, **settings)

@@ -13,7 +13,7 @@ from ulna.backends.cpu.export.processor import system_marks
 from ulna.compiler.carrying import with_carried
 from ulna.compiler.models import Network
 from ulna.compiler.obstacles import native_backend, wholly_native
-from ulna.compiler.sources import fix_shapes, full_metadata, metadata_for, read_source
+from ulna.compiler.sources import fix_shapes, full_metadata, read_source
 from ulna.errors import Error
 from ulna.formats.external import ExternalFiles
 from ulna.graph import Graph
@@ -53,13 +53,11 @@ def compile(
     shapes, source_path = checked_shapes(shapes or {}), None
     if isinstance(source, Graph):
         network = Network(fix_shapes(source, shapes))
-        metadata = metadata_for(network.graph, source, signature)
         metadata = full_metadata(network.graph, source, signature)
     else:
         data, source_path = read_source(source)
         network = Network.read(data, source_path, shapes, signature, (), ExternalFiles(source_path, mapped=True))
         metadata = full_metadata(network.graph, data, signature)
-        metadata = metadata_for(network.graph, data, signature)
     graph, carried = with_carried(network.graph, checked_carry(carry or {}))
     compiler, processor = wholly_native(graph, backend, "compiled"), backend.target
     try:

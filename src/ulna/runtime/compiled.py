@@ -32,7 +32,7 @@ def load_compiled(path: str | os.PathLike[str], *, threads: int | None = None, s
     count, seed = thread_count(threads), checked_seed(seed)
     try:
         with open(path, "rb") as file:
-            (compiled, metadata), constants = artifact.read(file, _require_runnable)
+            compiled, constants = artifact.read(file, _require_runnable)
     except (OSError, ValueError, MemoryError) as error:
         raise ModelError(f"cannot read {os.fspath(path)}: {getattr(error, 'strerror', error)}") from error
     except Error as error:

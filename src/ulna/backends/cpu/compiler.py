@@ -25,7 +25,7 @@ from ulna.lowering.expression import Expression, rebuild, size
 from ulna.lowering.lower import lower
 from ulna.lowering.primitives import Contraction, Primitive, with_views
 from ulna.lowering.routine import Repeat, Routine, Statement, Task, bodies, with_bodies
-from ulna.lowering.views import Role, View
+from ulna.lowering.views import Buffer, Role, View
 from ulna.runtime.abi import kernel_name
 from ulna.runtime.artifact import ConstantPool
 from ulna.runtime.native import NativePlan

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
-from ulna import system
+from ulna import Model, system
 from ulna.cli import options, terminal
 from ulna.cli.explaining import inputs_or_noise
 from ulna.cli.images import image_options
 from ulna.cli.inputs import InputFile
+from ulna.cli.ranges import varying_noise
+from ulna.records import Array
 
 PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 WARM_UP_SHARE = 0.1
@@ -26,6 +29,13 @@ WARM_UP_SHARE = 0.1
 @click.argument("inputs", metavar="[[NAME=]INPUT]...", nargs=-1)
 @click.option("--seconds", metavar="S", type=click.FloatRange(0, 86400), default=2.0, help="How long.  [default: 2]")
 @click.option("--runs", metavar="N", type=click.IntRange(min=1), help="Time exactly this many runs instead.")
+@click.option(
+    "--sizes",
+    metavar="NAME=4:80",
+    multiple=True,
+    help="Draw each run's size from a range: for an axis by name, or for an input as in x=1,3,64:512,64:512.",
+)
+@options.compiled_option
 @terminal.json_option
 @image_options
 @options.load_options
@@ -34,6 +44,8 @@ def command(
     inputs: tuple[str, ...],
     seconds: float,
     runs: int | None,
+    sizes: tuple[str, ...],
+    compiled: bool,
     as_json: bool,
     imaging: dict[str, Any],
     settings: dict[str, Any],
@@ -44,11 +56,15 @@ def command(
     """
     input_files = [InputFile.parse(argument) for argument in inputs]
     start = time.perf_counter()
-    with options.load(model_path, settings) as model:
+    with options.load(model_path, settings, compiled=compiled) as model:
         load_seconds = time.perf_counter() - start
-        arrays = inputs_or_noise(input_files, model, imaging)
-        warm_up = _time(lambda: model.run(arrays), 0 if runs else seconds * WARM_UP_SHARE, 1)
-        samples = _time(lambda: model.run(arrays), 0 if runs else seconds, runs or 1)
+        if sizes and inputs:
+            raise click.UsageError("--sizes makes its own inputs, so it cannot be given files too")
+        stream: Iterator[Mapping[str, Array]] = varying_noise(model.inputs, sizes)
+        if not sizes:
+            stream = itertools.repeat(inputs_or_noise(input_files, model, imaging))
+        warm_up = _time(model, stream, 0 if runs else seconds * WARM_UP_SHARE, 1)
+        samples = _time(model, stream, 0 if runs else seconds, runs or 1)
 
     latency = {name: 1e3 * float(np.percentile(samples, rank)) for name, rank in PERCENTILES.items()}
     report: dict[str, Any] = {
@@ -77,10 +93,11 @@ def command(
         terminal.show(f"{heading:12} {text}")
 
 
-def _time(run: Callable[[], object], seconds: float, least_runs: int) -> list[float]:
+def _time(model: Model, stream: Iterator[Mapping[str, Array]], seconds: float, least_runs: int) -> list[float]:
     samples: list[float] = []
     deadline = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < deadline or len(samples) < least_runs:
-        run()
+    while time.perf_counter() < deadline or len(samples) < least_runs:
+        inputs, start = next(stream), time.perf_counter()
+        model.run(inputs)
         samples.append(time.perf_counter() - start)
     return samples

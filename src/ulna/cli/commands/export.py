@@ -20,6 +20,11 @@ export_options = options.option_group(
             ["--threads"], metavar="N", type=click.IntRange(min=1), help="The most that may share a run.  [default: 4]"
         ),
         click.Option(["--float16"], is_flag=True, help="Compute float32 layers in float16 on cores that can."),
+        options.MAX_SHAPE_OPTION,
+        click.Option(
+            ["--max-count"], metavar="N", type=click.IntRange(min=0), help="The most for a size that depends on data."
+        ),
+        options.CARRY_OPTION,
     ],
 )
 

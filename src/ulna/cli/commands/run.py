@@ -45,6 +45,7 @@ DEFAULT_TOP = 5
 @click.option("--draw", metavar="PATH", type=Path, help="Save the photo with its boxes or masks: a file, or a folder.")
 @click.option("--extra-output", metavar="NAME", multiple=True, help="A tensor inside the model. May be repeated.")
 @click.option("--watch", is_flag=True, help="Show the range of what each layer gives, and save that too.")
+@options.compiled_option
 @terminal.json_option
 @findings.decoding_options
 @image_options
@@ -58,6 +59,7 @@ def command(
     draw: Path | None,
     extra_output: tuple[str, ...],
     watch: bool,
+    compiled: bool,
     as_json: bool,
     decoding: dict[str, Any],
     imaging: dict[str, Any],
@@ -84,7 +86,7 @@ def command(
         format = findings.picture_format(draw) if draw else ""
         output, draw = (path and files.checked_destination(path, model_path, read) for path in (output, draw))
 
-    with options.load(model_path, settings | {"extra_outputs": extra_output}) as model:
+    with options.load(model_path, settings | {"extra_outputs": extra_output}, compiled=compiled) as model:
         hints, reader = read_hints(model), Imaging(**imaging)
         decoder = findings.decoder_for(model, hints, decoding, reader, labels, draws=bool(draw))
         runner = _Runner(model, hints, reader, decoder, labels, labels_path, top, watch)

@@ -17,7 +17,7 @@ from typing import Literal
 
 import numpy as np
 
-from ulna import backends, plugin
+from ulna import plugin
 from ulna.backends import Options, choosing
 from ulna.backends.plugins.adapter import Adapter
 from ulna.compiler.pipelines import start_graph
