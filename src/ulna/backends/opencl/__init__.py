@@ -45,7 +45,7 @@ class OpenclBackend(Backend):
         try:
             require_kernels(node, self.device)
         except UndecidableError:
-            pass
+            raise
         except UnsupportedError as error:
             return Support(str(error))
         return Support()

@@ -85,7 +85,11 @@ class DeviceProgram(Program):
             except InputError:
                 self._idle.append(session)
                 raise
-            yield session
+            try:
+                yield session
+            except BaseException:
+                session.queue.finish()  # Kernels may be reading the caller's arrays.
+                raise
         self._idle.append(session)
 
     def _new_session(self, properties: int = 0) -> Session:
