@@ -12,12 +12,15 @@ from ulna.lowering.safety import require_safe
 from ulna.lowering.views import Role, View
 
 
-def lower(graph: Graph, *, checked: bool = True) -> Routine:
+def lower(graph: Graph, *, checked: bool = True, in_place: bool = True) -> Routine:
     """Unfused primitives that read the graph's inputs and write its outputs, all of them dense.
 
     The inputs define the symbols of their shapes. Without `checked`, the caller answers for the sizes.
+    Without `in_place`, no output reuses the memory of an input.
     """
-    context = Context(symbols_in(*(value.shape for value in graph.inputs)), graph.outputs, checked=checked)
+    context = Context(
+        symbols_in(*(value.shape for value in graph.inputs)), graph.outputs if in_place else (), checked=checked
+    )
     for position, value in enumerate(graph.inputs):
         context.views[value] = View.allocate(value.dtype, value.shape, Role.INPUT, position)
     for node in graph.nodes:

@@ -23,6 +23,7 @@ from ulna.ops.indexing import Gather
 from ulna.ops.linear import MatMul
 from ulna.ops.recurrent import GRU, LSTM
 from ulna.ops.reduction import Reduce, Reduction
+from ulna.ops.stores import Append
 from ulna.ops.windows import Window
 
 # ruff: noqa: F811
@@ -83,6 +84,15 @@ def test_all_the_turns_of_a_recurrent_layer_are_one_launch(baseline, operator, m
     assert [launch.turns for launch in program.plan.launches if launch.turns is not None] == [N]
     for steps, batch in [(1, 1), (4, 3), (9, 2), (0, 2), (3, 0)]:
         assert_same(graph, program, n=steps, m=batch)
+
+
+@pytest.mark.parametrize("room", [0, pytest.param(2, marks=pytest.mark.whole_table)])
+def test_a_store_keeps_its_content_when_it_is_appended_to(baseline, room):
+    inputs = [floats(M, 2), floats(N, 0), floats(1, 2)]
+    program = compiled(Graph(inputs, Node(Append(0, M + room), inputs).outputs), baseline)
+    store, new = sample(FLOAT, (4, 2)), sample(FLOAT, (1, 2))
+    grown, filled = program.run([store, np.empty((2, 0), "f"), new], {"m": 4, "n": 2})
+    np.testing.assert_array_equal(grown[: len(filled)], [*store[:2], *new])
 
 
 def test_sizes_that_an_operator_does_not_take_are_refused_before_any_launch(baseline):

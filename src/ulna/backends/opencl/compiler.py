@@ -14,7 +14,7 @@ from ulna.backends.opencl.kernels.separable import emit_separable
 from ulna.backends.opencl.layout import Layout
 from ulna.backends.opencl.plan import TURNS_IN_A_LAUNCH, DevicePlan, Launch, Requirement
 from ulna.backends.opencl.requirements import blamed, memory_requirements, operator_requirements, require_supported
-from ulna.backends.opencl.restating import Veto, restated, without_host_forms
+from ulna.backends.opencl.restating import Veto, restated, without_rounding
 from ulna.backends.opencl.separable import Separable
 from ulna.backends.opencl.tiling import Tiling, describe, guess_for_steps
 from ulna.errors import UnsupportedError
@@ -53,7 +53,7 @@ _EMITTERS: dict[type, Callable[..., None]] = {
 
 def require_kernels(node: Node, device: Device) -> None:
     """Raises `UnsupportedError` with the reason why the device cannot run a node."""
-    require_supported(without_host_forms(lower_alone(node)), device, _EMITTERS)
+    require_supported(without_rounding(lower_alone(node)), device, _EMITTERS)
 
 
 class LoweredGraph:
@@ -61,7 +61,7 @@ class LoweredGraph:
 
     def __init__(self, graph: Graph, device: Device, stays_apart: Veto = lambda _: False) -> None:
         self.graph, self.device = graph, device
-        lowered = without_host_forms(lower(graph))
+        lowered = without_rounding(lower(graph, in_place=False))
         require_supported(lowered, device, _EMITTERS)
         fused = [statement for statement in fuse(lowered) if isinstance(statement, Task | Repeat)]
         self._requirements = (*operator_requirements(lowered), *memory_requirements(fused))

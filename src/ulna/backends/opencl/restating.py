@@ -17,7 +17,7 @@ from ulna.lowering.blend_pixels import BlendPixels
 from ulna.lowering.block_product import BlockProduct, RoundRuns
 from ulna.lowering.matrix_product import MatrixProduct
 from ulna.lowering.primitives import Convolution, Depthwise, Map, Primitive, Reduce
-from ulna.lowering.routine import Branch, Repeat, Routine, Statement, Task, tasks
+from ulna.lowering.routine import Repeat, Routine, Statement, Task, tasks
 from ulna.lowering.views import Role, View
 from ulna.ops.windows import Window
 
@@ -29,13 +29,11 @@ MOST_VIEWS = 32
 """In a kernel of several primitives. Each takes arguments, and a device need offer only 1,024 bytes of those."""
 
 
-def without_host_forms(routine: Sequence[Statement]) -> Routine:
-    """Without what only a processor gains by: rounded inputs of block products, and outputs that reuse an input."""
+def without_rounding(routine: Sequence[Statement]) -> Routine:
+    """Block products take their inputs as floats, since only a processor gains by rounding them."""
     plain: Routine = []
     for item in routine:
-        if isinstance(item, Branch) and _copies_unless_reused(item):
-            plain += item.then
-        elif isinstance(item, Task) and isinstance(item.primitive, BlockProduct):
+        if isinstance(item, Task) and isinstance(item.primitive, BlockProduct):
             plain.append(replace(item, primitive=replace(item.primitive, rounded=None)))
         elif not (isinstance(item, Task) and isinstance(item.primitive, RoundRuns)):
             plain.append(item)
@@ -107,11 +105,6 @@ def _is_small(item: Task | Repeat) -> bool:
         return False
     # The members of a team share a reduction only if it has one result.
     return product((*shape, *extents)) <= MOST_SMALL_WORK and (product(shape) == 1 or product(extents) <= 64)
-
-
-def _copies_unless_reused(branch: Branch) -> bool:
-    copies = all(isinstance(step, Task) and step.primitive.output.buffer.reuses for step in branch.then)
-    return copies and not branch.otherwise
 
 
 def _restated(primitive: Primitive) -> Primitive:
