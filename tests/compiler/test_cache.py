@@ -1,8 +1,10 @@
 """The disk cache: when it is used, and that trouble with it never costs a result."""
 
+import hashlib
 import multiprocessing
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +18,7 @@ import pytest
 import ulna
 from support import ROOT
 from support.command_line import ulna_command
+from support.onnx_files import build, noise
 from support.tflite_files import Layer, Tensor, constant, write
 from ulna import cache, system
 from ulna.backends.reference import ReferenceBackend
@@ -31,6 +34,8 @@ def scaler(factor):
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
+    ulna.load(ulna.builder.graph(-ulna.builder.input("x", [1])))  # What any first load stores goes elsewhere.
+    cache.key()
     monkeypatch.setenv("ULNA_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
 
@@ -128,6 +133,7 @@ def test_a_warm_start_imports_no_compiler():
         "ulna.lowering.rules",
         "ulna.formats.tflite",
         "ulna.backends.cpu.kernels",
+        "llvmlite",
         "onnx",
         "ml_dtypes",
     )
@@ -186,6 +192,54 @@ def test_an_entry_larger_than_the_cache_evicts_nothing(compiles, folder, monkeyp
     monkeypatch.setenv("ULNA_CACHE_BYTES", "64K")
     cache.store(cache.key("large"), np.zeros(65 << 10, np.uint8))
     assert list(folder.iterdir()) == [entry]
+
+
+def test_a_model_larger_than_the_cache_says_so_once(compiles, folder, monkeypatch, caplog):
+    monkeypatch.setenv("ULNA_CACHE_BYTES", "100")
+    assert [compiles(7), compiles(7), list(folder.iterdir())] == [True, True, []]
+    assert caplog.text.count("too large for the cache") == 1
+
+
+def test_a_settled_file_is_not_read_again_and_no_change_goes_unseen(compiles, tmp_path, monkeypatch):
+    path, reads, file_digest = tmp_path / "model.tflite", [], hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda *given: reads.append(1) or file_digest(*given))
+    path.write_bytes(scaler(2))
+    assert compiles(2, path) and not (cache.folder() / "stamps").exists()  # It is too fresh to trust.
+    monkeypatch.setattr(cache, "_FRESH_SECONDS", 0.02)
+    time.sleep(0.05)
+    compiles(2, path)
+    reads.clear()
+    assert (compiles(2, path), reads) == (False, [])
+    before = path.stat()
+    path.write_bytes(scaler(3))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert compiles(3, path)
+
+
+def test_a_cache_serves_a_copy_of_the_install_on_a_machine_with_other_memory(tmp_path):
+    """As when it is filled while an image is built."""
+    script = """if True:
+        import sys, ulna.system
+        ulna.system.memory_bytes = lambda: int(sys.argv[2]) << 30
+        ulna.load(sys.argv[1])
+        print("llvmlite" in sys.modules)"""
+    compiled = []
+    for gibibytes in "42":
+        copy = tmp_path / gibibytes
+        shutil.copytree(Path(ulna.__file__).parent, copy / "ulna", copy_function=shutil.copyfile)
+        model = shutil.copyfile(ROOT / "examples/digits.tflite", copy / "digits.tflite")
+        compiled += subprocess.check_output(
+            [sys.executable, "-c", script, model, gibibytes], cwd=copy, text=True
+        ).split()
+    assert compiled == ["True", "False"]
+
+
+def test_branches_share_their_weights(folder):
+    arm = "{0} () => (r{0}) {{ p{0} = MatMul(x, w) r{0} = {1}(p{0}) }}".format
+    body = f"y = If<then_branch = {arm('a', 'Relu')}, else_branch = {arm('b', 'Neg')}>(flag)"
+    weights = noise(512, 512)
+    ulna.load(build("float[n, 512] x, bool flag", body, w=weights).SerializeToString())
+    assert max(entry.stat().st_size for entry in folder.glob("*.plan")) < 1.1 * weights.nbytes
 
 
 def test_a_size_of_zero_turns_it_off(compiles, folder, monkeypatch):
