@@ -12,7 +12,6 @@ from ulna.ops.extents import Measure
 from ulna.passes import optimize
 
 NUMBERS = {"zero": 0, "unit": 1, "first": [0], "one": [1], "rest": [-1], "end": [2**63 - 1], "yes": True}
-BACKENDS = ["cpu", "reference"]
 
 
 def translated(model):
@@ -20,6 +19,13 @@ def translated(model):
     graph = imported(model)
     assert not [node.operator.reason for node in all_nodes(graph) if isinstance(node.operator, Opaque)]
     return graph
+
+
+@pytest.fixture(params=["cpu", "reference"])
+def backends(request, caplog):
+    """One backend, on which the test must compile nothing during a run."""
+    yield [request.param]
+    assert not caplog.get_records("call")
 
 
 def measures(graph):
@@ -50,27 +56,27 @@ def measures(graph):
         ("int64[2]", 'y = Resize <keep_aspect_ratio_policy="not_larger"> (x, , , p)', [[9, 9], [2, 30]]),
     ],
 )
-def test_a_parameter_may_be_data(parameter, body, values):
+def test_a_parameter_may_be_data(parameter, body, values, backends):
     model = build(f"float[N,6] x, {parameter} p", body, pair=[0.0, 1.0], **NUMBERS)
     translated(model)
-    assert_matches(model, *({"N": 4, "p": value} for value in values), backends=BACKENDS)
+    assert_matches(model, *({"N": 4, "p": value} for value in values), backends=backends)
 
 
-def test_suppression_takes_its_limit_and_thresholds_as_data():
+def test_suppression_takes_its_limit_and_thresholds_as_data(backends):
     model = build(
         "float[1,N,4] b, float[1,2,N] s, int64[1] k, float[1] o, float[1] t", "y = NonMaxSuppression (b, s, k, o, t)"
     )
     translated(model)
     settings = [([3], [0.1], [0.0]), ([99], [0.6], [-0.5]), ([0], [0.5], [0.0])]
-    assert_matches(model, *({"N": 20, "k": k, "o": o, "t": t} for k, o, t in settings), backends=BACKENDS)
+    assert_matches(model, *({"N": 20, "k": k, "o": o, "t": t} for k, o, t in settings), backends=backends)
 
 
-def test_an_entry_that_is_data_does_not_hide_the_others():
+def test_an_entry_that_is_data_does_not_hide_the_others(backends):
     body = "s = Concat <axis=0> (n, rest, four) r = Reshape (x, s) y = MatMul (r, w)"
     model = build("float[24] x, int64[1] n", body, four=[4], w=noise(4, 5), **NUMBERS)
     graph = translated(model)
     assert graph.outputs[0].shape[2] == 5 and measures(graph) == 1
-    assert_matches(model, {"n": [2]}, {"n": [3]}, backends=BACKENDS)
+    assert_matches(model, {"n": [2]}, {"n": [3]}, backends=backends)
 
 
 @pytest.mark.parametrize(
@@ -81,10 +87,10 @@ def test_an_entry_that_is_data_does_not_hide_the_others():
         "s = Shape (x) c = Concat <axis=0> (three, s) k = ReduceMin (c) y, z = TopK (x, k)",
     ],
 )
-def test_what_is_a_formula_is_not_measured(body):
+def test_what_is_a_formula_is_not_measured(body, backends):
     model = build("float[B,T] x", body, three=[3], **NUMBERS)
     assert not measures(translated(model))
-    assert_matches(model, {"B": 4, "T": 8}, {"B": 2, "T": 2}, {"B": 2, "T": 0}, backends=BACKENDS)
+    assert_matches(model, {"B": 4, "T": 8}, {"B": 2, "T": 2}, {"B": 2, "T": 0}, backends=backends)
 
 
 def test_a_slice_keeps_no_limit_that_never_matters():
@@ -122,14 +128,22 @@ def test_a_long_formula_in_sizes_from_data_gets_a_symbol():
 ATTENTION = "k = Transpose <perm=[0,2,1]> (memory) s = MatMul (query, k) v = MatMul (s, memory) y = Add (query, v)"
 
 
-def test_axes_of_one_name_share_a_symbol_only_where_a_layer_relates_them():
+def test_axes_of_one_name_share_a_symbol_only_where_a_layer_relates_them(backends):
     model = build("float[B,T,4] query, float[B,T,4] memory", ATTENTION)
     query, memory = (value.shape for value in translated(model).inputs)
     assert query[0] == memory[0] and query[1] != memory[1]
-    loaded = assert_matches(model, {"query": noise(2, 3, 4), "memory": noise(2, 5, 4)}, backends=BACKENDS)
+    loaded = assert_matches(model, {"query": noise(2, 3, 4), "memory": noise(2, 5, 4)}, backends=backends)
     assert [spec.shape for spec in (*loaded.inputs, *loaded.outputs)] == [("B", "T", 4)] * 3
+
+
+def test_axes_that_a_layer_relates_are_checked():
+    model = ulna.load(build("float[B,T,4] query, float[B,T,4] memory", ATTENTION).SerializeToString())
     with pytest.raises(ulna.InputError):
-        loaded.run({"query": noise(2, 3, 4), "memory": noise(3, 3, 4)})
+        model.run({"query": noise(2, 3, 4), "memory": noise(3, 3, 4)})
+
+
+def test_axes_of_one_name_may_still_broadcast():
+    assert_matches(build("float[B,3] x, float[B,3] z", "y = Add (x, z)"), {"x": noise(1, 3), "z": noise(4, 3)})
 
 
 def test_shapes_may_contradict_the_names():
@@ -138,14 +152,21 @@ def test_shapes_may_contradict_the_names():
     assert shapes == [(2, 3), (1,), (5,), (5,)]
 
 
-def test_what_a_branch_needs_of_its_inputs_holds_only_inside_it():
-    branches = "then_branch = a () => (p) { p = Concat <axis=1> (past, x) }, else_branch = b () => (q) { q = Neg (x) }"
-    model = build("bool c, float[B,P] past, float[B,2] x", f"y = If <{branches}> (c)")
+CACHED = "then_branch = a () => (p) { p = Concat <axis=1> (past, x) }, else_branch = b () => (q) { q = Neg (x) }"
+
+
+def test_what_a_branch_needs_of_its_inputs_holds_only_inside_it(backends):
+    model = build("bool c, float[B,P] past, float[B,2] x", f"y = If <{CACHED}> (c)")
     translated(model)
     feeds = {"c": True, "B": 3, "P": 2}, {"c": False, "past": noise(1, 1), "B": 3}
-    loaded = assert_matches(model, *feeds, backends=BACKENDS)
+    loaded = assert_matches(model, *feeds, backends=backends)
+    assert loaded.inputs[1].shape == ("B", "P")
+
+
+def test_a_branch_checks_the_axes_that_it_relates():
+    model = build("bool c, float[B,P] past, float[B,2] x", f"y = If <{CACHED}> (c)")
     with pytest.raises(ulna.InputError):
-        loaded.run({"c": True, "past": noise(1, 1), "x": noise(3, 2)})
+        ulna.load(model.SerializeToString()).run({"c": True, "past": noise(1, 1), "x": noise(3, 2)})
 
 
 def test_a_branch_that_cannot_take_the_inputs_fails_only_the_runs_that_choose_it():
@@ -164,10 +185,17 @@ SQUEEZE = """
 """
 
 
-def test_an_open_axis_that_is_squeezed_is_taken_to_be_one():
+def test_an_open_axis_that_is_squeezed_is_taken_to_be_one(backends):
     model = build("float[B,T] x", f"{SQUEEZE} y = Neg (z)", **NUMBERS)
     assert translated(model).outputs[0].rank == 1
-    assert_matches(model, {"B": 3, "T": 1}, backends=BACKENDS)
+    assert_matches(model, {"B": 3, "T": 1}, backends=backends)
+
+
+def test_a_wrong_guess_still_gives_the_right_result(tmp_path):
+    model = build("float[B,T] x", f"{SQUEEZE} y = Neg (z)", **NUMBERS)
+    ulna.save(model.SerializeToString(), tmp_path / "model.ulna")
+    for source in (model.SerializeToString(), tmp_path / "model.ulna"):
+        np.testing.assert_array_equal(ulna.load(source).run(noise(3, 2))["y"], -noise(3, 2))
 
 
 def test_a_squeeze_is_left_to_the_run_if_later_layers_need_its_axis():
@@ -233,10 +261,10 @@ STARTED = "r = Gather (x, zero) e = SequenceConstruct (r)"
         loop("old = SequenceAt (items, back) new = Add (old, row) more = SequenceInsert (items, new)", STARTED),
     ],
 )
-def test_sequences(body):
+def test_sequences(body, backends):
     model = build("float[T,4] x, int64 k", body, three=3, back=-1, level=0.0, **NUMBERS)
     translated(model)
-    assert_matches(model, {"T": 5, "k": 1}, {"T": 2, "k": 1}, backends=BACKENDS)
+    assert_matches(model, {"T": 5, "k": 1}, {"T": 2, "k": 1}, backends=backends)
 
 
 def test_a_loop_that_only_appends_collects():
