@@ -9,7 +9,6 @@ from onnx import ValueInfoProto
 
 from ulna.errors import InputError, ModelError, UnsupportedError
 from ulna.formats import Shapes
-from ulna.formats import sizes as sizes
 from ulna.formats.axes import OpenAxes, kept_apart
 from ulna.formats.external import ExternalFiles
 from ulna.formats.listing import Listing

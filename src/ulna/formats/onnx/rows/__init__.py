@@ -6,7 +6,6 @@ An attribute that a row does not read is refused. An operator with no row is exp
 import importlib
 import pkgutil
 
-from ulna.formats import terms as terms
 from ulna.formats.onnx.rows.call import ROWS, UNOFFICIAL, Call
 
 for _module in pkgutil.iter_modules(__path__):
