@@ -17,7 +17,7 @@ from ulna.backends.cpu.kernels import dense
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel
 from ulna.backends.cpu.kernels.output_stage import OutputStage
 from ulna.backends.cpu.kernels.panels import Panels, Sums, arranged, choose_tile
-from ulna.backends.cpu.kernels.pixels import Pixel, RowWalk, Walk
+from ulna.backends.cpu.kernels.pixels import Grid, Pixel, RowWalk, Walk
 from ulna.backends.cpu.recipes.portable import Dot, byte_excess
 from ulna.backends.cpu.recipes.x86 import ChainedQuadDot
 from ulna.graph.dimensions import ceiling_divide
@@ -112,11 +112,12 @@ class ConvolutionKernel:
     def _walk(self) -> Walk | RowWalk:
         """Also settles the tile's height."""
         views, sizes = [self.corners, *self.stage.views], [self.pixels]
-        if isinstance(self.width, int) and len(self.panels.channels) * (self.groups + 8) <= LIGHT_PIXEL:
+        is_light = len(self.panels.channels) * (self.groups + 8) <= LIGHT_PIXEL
+        if isinstance(self.width, int) and (is_light or self.kernel.recipes.prefers_rows):
             for count in range(self.pixels, 3, -self.dot.pixels):
                 if self.width % count == 0:
                     self.pixels = count
-                    return RowWalk(self.kernel, self.width, views, count)
+                    return RowWalk(self.kernel, self.width, Grid(self.kernel, passes_pixels=not is_light), views, count)
         if self.width == 1 and not isinstance(self.height, int):  # A dense layer whose open rows may be very few.
             sizes += [size for size in (4, self.dot.pixels) if size < self.pixels]
         return Walk(self.kernel, self.width, views, sizes)

@@ -18,8 +18,6 @@ from ulna.lowering.primitives import Contraction
 from ulna.lowering.views import View
 from ulna.records import Array
 
-UNROLLED_STEPS = 6
-"""An epilogue with more operations than this is a loop over the tile's pixels, whose results wait on the stack."""
 _TAKING_ANY_NUMBER = ("add", "subtract", "multiply", "divide", "multiply_add", "minimum", "maximum", "high_product")
 _LIMITS = {0, *code_range(np.dtype(np.int8)), 255, *code_range(np.dtype(np.int16))}
 
@@ -51,7 +49,7 @@ class OutputStage:
                 self.expression = rebuild(self.expression, lambda node: steps if node.function == "result" else node)
         nodes = [] if self._saturates or self._stays_half else list(walk(self.expression))
         self._literals = {node: self._passed(node.detail, node.dtype) for node in _peculiar_literals(nodes)}
-        self._is_long = sum(_operations(node) for node in nodes) > UNROLLED_STEPS
+        self._is_long = sum(map(_operations, nodes)) > kernel.recipes.unrolled_steps
 
     def _bound(self, low: int, high: int) -> None:
         """Where the epilogue only makes bytes of the steps, a saturating narrow keeps those in the type's range."""
@@ -201,7 +199,7 @@ def _byte_offset(node: Expression) -> int | None:
 
 def _operations(node: Expression) -> int:
     if node.function == "load" and node.arguments:  # A table takes many instructions on any target.
-        return UNROLLED_STEPS + 1
+        return 24
     return node.function not in ("literal", "result")
 
 

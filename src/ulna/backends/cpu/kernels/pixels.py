@@ -68,15 +68,16 @@ class Grid:
 
 
 class RowWalk:
-    """The kernel's rows in tiles whose size divides the width, so that their pixels lie at constant offsets."""
+    """The kernel's rows in tiles whose size divides the width, so that one address in each view serves a whole tile."""
 
-    def __init__(self, kernel: Kernel, width: Dimension, views: Sequence[View], size: int) -> None:
+    def __init__(self, kernel: Kernel, width: Dimension, grid: Grid, views: Sequence[View], size: int) -> None:
+        self.grid = grid
         self.kernel, self.views, self.size, self.width = kernel, views, size, kernel.passed(width)
         self.count = (kernel.end_row - kernel.first_row) * self.width
 
     def tiles(self) -> Iterator[tuple[int, Callable[[Index], Pixel]]]:
         """As `Walk.tiles`."""
-        kernel, grid = self.kernel, Grid(self.kernel, passes_pixels=False)
+        kernel, grid = self.kernel, self.grid
         with kernel.loop(kernel.first_row, kernel.end_row) as row, kernel.loop(0, self.width, self.size) as column:
             yield self.size, functools.partial(grid.around(row, column, self.views), 0)
 

@@ -156,6 +156,7 @@ class ArmFloatRequantizer(FloatRequantizer):
 
 class ArmRecipes(NeonRecipes):
     registers = 32
+    unrolled_steps = 20  # A store takes a turn in a vector pipe.
     intrinsics = MappingProxyType(
         {
             "high_product": "llvm.aarch64.neon.sqrdmulh.v4i32",
@@ -169,7 +170,8 @@ class ArmRecipes(NeonRecipes):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        # These run in order, and can issue a single load beside a multiplication.
+        # These run in order. The later two can issue a single load beside a multiplication.
+        self.prefers_rows = target.cpu not in ("cortex-a35", "cortex-a53", "cortex-a55", "cortex-a510")
         self.loads_singly = target.cpu in ("cortex-a55", "cortex-a510")
 
     def dot(self, input: DType, *, depthwise: bool = False) -> Dot:

@@ -179,6 +179,10 @@ class Recipes:
     vector_bytes = 16
     registers = 16
     index_type: DType = INT64
+    unrolled_steps = 6
+    """An epilogue with more operations than this is a loop over the tile's pixels, whose results wait on the stack."""
+    prefers_rows = False
+    """Whether a smaller tile that never leaves its row is faster, by enough to pay for more kernels."""
     loads_singly = False
     """Whether loading two registers of weights with one instruction is slower than with two."""
 
