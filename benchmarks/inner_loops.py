@@ -34,7 +34,8 @@ class Core:
 CORES = {
     # Sixteen products of bytes take `smull`, `smlal` and `sadalp`. The A53 has one pipe for them, and the A72 two.
     "cortex-a53": Core("cortex-a53", {"float32": 4, "int8": 16 / 3}),
-    "cortex-a55": Core("cortex-a55", {"float32": 4, "int8": 16}),
+    # The A55's model starts twice as many `fmla` as the core can, so it says nothing about floats.
+    "cortex-a55": Core("cortex-a55", {"int8": 16}),
     "cortex-a72": Core("cortex-a57", {"float32": 4, "int8": 8}),
     # Asked for a Cortex-A76, llvm-mca answers for an A57. The Neoverse N1 is the A76's server version.
     "cortex-a76": Core("neoverse-n1", {"float32": 8, "float16": 16, "int8": 32}),

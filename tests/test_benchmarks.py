@@ -1,9 +1,12 @@
 """The comparison runs and reports. Its figures are not judged."""
 
 import re
+import shutil
 import subprocess
 import sys
 from xml.etree import ElementTree
+
+import pytest
 
 from support import ROOT
 
@@ -25,3 +28,18 @@ def test_frames_are_prepared_alike_on_both_sides():
 def test_a_single_layer_is_timed_beside_its_peer():
     command = [sys.executable, ROOT / "benchmarks/layers.py", "--seconds=0", "--only", "Col2Im*"]
     assert re.search(r"^\| Col2Im.* \| [\d.]+x \|$", subprocess.check_output(command, text=True), re.MULTILINE)
+
+
+def test_the_table_for_arm(thorough):
+    if not thorough:
+        pytest.skip("needs --thorough")
+    if not all(map(shutil.which, ["qemu-aarch64", "llvm-mca-19", "aarch64-linux-gnu-gcc"])):
+        pytest.skip("needs qemu-aarch64, llvm-mca-19 and aarch64-linux-gnu-gcc")
+    command = [
+        sys.executable,
+        ROOT / "benchmarks/arm.py",
+        ROOT / "examples",
+        "--only=digits.tflite",
+        "--core=cortex-a72",
+    ]
+    assert re.search(r"^\| `digits\.tflite` \| \d+\.\d+ \| ", subprocess.check_output(command, text=True), re.MULTILINE)

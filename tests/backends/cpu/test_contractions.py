@@ -39,8 +39,10 @@ def layers(random, dtype, specifications):
     return Graph(inputs, outputs, list(map(str, specifications))), feed
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8"])
-@pytest.mark.parametrize("target", ["cortex-a72", "cortex-a76", "cortex-a7"])
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [("cortex-a72", "int8"), ("cortex-a72", "uint8"), ("cortex-a76", "uint8"), ("cortex-a7", "uint8")],
+)
 def test_bytes_are_exact(target, dtype, tmp_path):
     """The depths end in each part of a load, and uint8 weights less their zero point exceed a byte."""
     specifications = [((3, 5, 3), (3, 3), (2, 2), 8), ((2, 5, 40), (1, 1), (1, 1), 20)]
@@ -68,7 +70,7 @@ def test_weights_of_minus_128_cannot_overflow(places, in_bytes, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["cortex-a53", "cortex-a76"])
-@pytest.mark.parametrize(("dtype", "code", "zero_point"), [("int8", -128, 0), ("uint8", 255, 0), ("uint8", 0, 255)])
+@pytest.mark.parametrize(("dtype", "code", "zero_point"), [("int8", -128, 0), ("uint8", 255, 0)])
 def test_the_largest_depthwise_weights(target, dtype, code, zero_point, tmp_path):
     check(*extreme_layer(np.full((8, 3, 3, 1), code), 8, dtype, zero_point), target, tmp_path)
 

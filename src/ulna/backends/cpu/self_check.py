@@ -15,6 +15,7 @@ from ulna.ops.blocks import BlockDense, Blocks
 from ulna.ops.elementwise import Arithmetic, Binary
 from ulna.ops.layouts import subscript
 from ulna.ops.linear import Convolution, Dense
+from ulna.ops.rounding import Rounding
 from ulna.ops.windows import Window
 from ulna.records import Array
 from ulna.runtime.artifact import ConstantPool
@@ -51,7 +52,7 @@ def _layers(x: Value, random: np.random.Generator) -> list[Value]:
         apply(Convolution(window, result=_element(x.dtype, 2500.0)), *operands(37, 3, 3, channels)),
         apply(Convolution(window, channels, result=_element(x.dtype, 250.0)), *operands(channels, 3, 3, 1)),
         apply(Dense(result=_element(x.dtype, 800.0), bounds=(0.0, np.inf)), *operands(70, channels)),
-        apply(Dense(result=_element(x.dtype, 400.0)), *operands(70, channels, bits=7)),
+        apply(Dense(result=_element(x.dtype, 400.0), rounding=Rounding.FLOAT32_EVEN), *operands(70, channels, bits=7)),
     ]
 
 

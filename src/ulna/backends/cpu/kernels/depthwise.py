@@ -240,7 +240,9 @@ class DepthwiseKernel:
             if needed > ordered:
                 self.kernel.keep_order()
                 yield from done
-                done, ordered = [], max(needed, ordered + at_once)
+                # Single taps go a whole row at a time if they can, which leaves each sum alone for longest.
+                end = sum(y <= group[0][0] for y, _ in places) if dot.depth == 1 else len(places)
+                done, ordered = [], max(needed, min(ordered + at_once, end))
             for y, x in places[len(loaded) : ordered + at_once if loads_ahead else needed]:
                 loaded[y, x] = (rows[y] + offsets[x]).load(channels, once=True).resize(width)
             if group not in inputs:
