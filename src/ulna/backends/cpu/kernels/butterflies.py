@@ -5,8 +5,8 @@ from __future__ import annotations
 from itertools import starmap
 
 from ulna.backends.cpu.ir import Value
-from ulna.backends.cpu.kernels.elementwise import Nest, fitted
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel
+from ulna.backends.cpu.kernels.nest import Nest, fitted
 from ulna.backends.cpu.kernels.render import Position, Renderer
 from ulna.backends.cpu.kernels.strided import is_short, load_strided, load_transposed, store_interleaved, store_strided
 from ulna.graph.dimensions import bounds, product

@@ -11,10 +11,11 @@ from ulna.backends.cpu.kernels.block_product import emit_block_product, emit_rou
 from ulna.backends.cpu.kernels.butterflies import emit_butterflies
 from ulna.backends.cpu.kernels.convolution import ConvolutionKernel
 from ulna.backends.cpu.kernels.depthwise import DepthwiseKernel
-from ulna.backends.cpu.kernels.elementwise import emit_map, emit_ragged_reduce, emit_reduce
+from ulna.backends.cpu.kernels.elementwise import emit_map
 from ulna.backends.cpu.kernels.kernel import Extent, Kernel
 from ulna.backends.cpu.kernels.matrix_product import emit_matrix_product
 from ulna.backends.cpu.kernels.procedures import emit_find, emit_scan, emit_scatter
+from ulna.backends.cpu.kernels.reduce import emit_ragged_reduce, emit_reduce
 from ulna.backends.cpu.kernels.selection import emit_sort, emit_suppress
 from ulna.backends.cpu.recipes.portable import Recipes
 from ulna.lowering.attention import Attend
