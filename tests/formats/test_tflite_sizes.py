@@ -133,3 +133,10 @@ def test_an_axis_that_a_constant_pins_keeps_its_default():
     data = model_of(Layer("RESHAPE", [x, constant([6], "int32")], [Y]), x=[-1, -1])
     assert graph_of(data).inputs[0].shape == (2, 3)
     assert_matches(data, {"x": noise(2, 3)}, {"x": noise(1, 6)})
+
+
+def test_a_dense_layer_for_one_item_takes_any_batch():
+    x, y = Tensor("int8", (1, 24), 0.05, 3, name="x"), Tensor("int8", (), 0.9, -7, name="y")
+    weights = constant(noise(40, 24, dtype=np.int8).clip(-127), scale=0.01)
+    data = model_of(Layer("FULLY_CONNECTED", [x, weights, None], [y], options("FullyConnected")), x=[-1, 24])
+    assert_matches(data, *({"x": noise(batch, 24, dtype=np.int8)} for batch in (1, 2, 7)))

@@ -18,6 +18,7 @@ from ulna.backends.cpu.kernels.output_stage import OutputStage
 from ulna.backends.cpu.kernels.pixels import Pixel
 from ulna.backends.cpu.recipes.portable import Dot, Recipes
 from ulna.graph import Dimension
+from ulna.graph.axis_names import hinted
 from ulna.lowering.primitives import Contraction
 from ulna.records import Array
 
@@ -36,6 +37,8 @@ def choose_tile(recipes: Recipes, dot: Dot, pixels: Dimension, channels: int) ->
         pixels += -pixels % dot.pixels
         return pixels, min(needed, 8 // pixels // 2 * 2)
     vectors = min(needed, recipes.registers // 8)
+    if hinted(pixels) == 1 and vectors < 4 <= needed:  # An open batch that is one item by default, and mostly is.
+        return 2, 4
     # Eight sums barely hide a multiplier's latency, and each pixel's pointer takes a general register.
     most = min(dot.most_pixels(recipes.registers, vectors), 6 if vectors > 1 else 8) // dot.pixels * dot.pixels
     if not isinstance(pixels, int):
