@@ -40,7 +40,8 @@ def test_the_page_gives_what_it_shows(tmp_path):
     report, found = (block.splitlines() for block in blocks("text"))
     # Another processor rounds floats otherwise, and may then keep some layers in float. So only the form is fixed.
     assert {re.sub(NUMBER, "", line) for line in report} <= printed.keys()
-    assert numbers(printed[re.sub(NUMBER, "", found[-1])]) == pytest.approx(numbers(found[-1]), rel=0.03, abs=8)
+    detection = numbers(printed[re.sub(NUMBER, "", found[-1])])
+    assert detection == pytest.approx(numbers(found[-1]), rel=0.03, abs=8)
     assert numbers(next(line for line in printed.values() if line.startswith("Error")))[0] < 0.1
     drawn, published = (np.asarray(Image.open(folder / "selfie.jpg"), float) for folder in (tmp_path, ROOT / "docs"))
     assert np.abs(drawn - published).mean() < 3
@@ -48,4 +49,4 @@ def test_the_page_gives_what_it_shows(tmp_path):
 
     run("ulna", "compile", "selfie.ulna", "selfie.compiled")
     on_device = run(sys.executable, "-c", *blocks("python"))
-    assert on_device.startswith("selfie ") and numbers(on_device) == numbers(list(printed.values())[-1])[1:]
+    assert on_device.startswith("selfie ") and numbers(on_device) == detection[1:]
