@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ulna.compat.pyarmnn.tensors import TensorInfo
 from ulna.errors import UnsupportedError
-from ulna.formats import Shapes
 from ulna.graph import Graph, Value
 
 
@@ -27,7 +26,7 @@ class BoundModel:
     outputs: list[Binding]
     file: bytes | Path | None = None
     """What the graph was read from, with `shapes`. Loading that goes through the cache."""
-    shapes: Shapes = field(default_factory=dict)
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     keeps_state: bool = False
 
     @classmethod

@@ -29,7 +29,7 @@ class _Parser:
     _model: BoundModel | None = None
     _keeps_unsupported = False
 
-    def _read(self, data: bytes, path: Path | None, shapes: formats.Shapes) -> BoundModel:
+    def _read(self, data: bytes, path: Path | None, shapes: Mapping[str, Sequence[int]]) -> BoundModel:
         raise NotImplementedError
 
     def _network(self, source: Any, shapes: Mapping[str, Sequence[int]] | None = None) -> INetwork:
@@ -86,7 +86,7 @@ class ITfLiteParser(_NumberedParser):
     def CreateNetworkFromBinaryFile(self, graphFile: str | os.PathLike[str]) -> INetwork:
         return self._network(graphFile)
 
-    def _read(self, data: bytes, path: Path | None, shapes: formats.Shapes) -> BoundModel:
+    def _read(self, data: bytes, path: Path | None, shapes: Mapping[str, Sequence[int]]) -> BoundModel:
         from ulna.formats.tflite.file import File
 
         graph, subgraph = import_graph(memoryview(data), path, {}, None), File(memoryview(data)).subgraph(0)
@@ -103,7 +103,7 @@ class IDeserializer(_NumberedParser):
     def CreateNetworkFromBinary(self, graphFile: str | os.PathLike[str] | bytes) -> INetwork:
         return self._network(graphFile)
 
-    def _read(self, data: bytes, path: Path | None, shapes: formats.Shapes) -> BoundModel:
+    def _read(self, data: bytes, path: Path | None, shapes: Mapping[str, Sequence[int]]) -> BoundModel:
         return bind_network(read_network(memoryview(data)), file=data)
 
 
@@ -116,7 +116,7 @@ class IOnnxParser(_Parser):
         """An open batch size is 1. Other open extents need `inputShapes`."""
         return self._network(graphFile, inputShapes)
 
-    def _read(self, data: bytes, path: Path | None, shapes: formats.Shapes) -> BoundModel:
+    def _read(self, data: bytes, path: Path | None, shapes: Mapping[str, Sequence[int]]) -> BoundModel:
         from ulna.formats.onnx.file import declared_type, message
 
         graph = import_graph(memoryview(data), path, shapes, None)
