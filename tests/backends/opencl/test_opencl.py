@@ -115,7 +115,7 @@ def test_any_size_and_any_strides(baseline):
         np.testing.assert_array_equal(model.run({"x": x, "y": WEIGHTS.T})["z"], x @ WEIGHTS.T)
 
 
-@pytest.mark.parametrize("borrows", [False, True])
+@pytest.mark.parametrize("borrows", [pytest.param(False, marks=pytest.mark.whole_table), True])
 def test_a_shared_output_is_reused_only_when_the_caller_has_let_go(device, borrows):
     graph = square(symbol("rows"))
     program = compiled(graph, replace(device, shares_memory=True, borrows_inputs=borrows))

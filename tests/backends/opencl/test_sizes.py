@@ -53,6 +53,7 @@ def test_images_of_any_size(baseline):
         assert_same(graph, program, k=k, m=m, n=n)
 
 
+@pytest.mark.whole_table
 def test_products_and_sums_of_any_depth(baseline):
     graph = graph_of(Node(MatMul(), [floats(M, K), floats(K, N)]), Node(Reduce(Reduction.SUM, (1,)), [floats(M, K)]))
     program = compiled(graph, baseline)
@@ -60,6 +61,7 @@ def test_products_and_sums_of_any_depth(baseline):
         assert_same(graph, program, m=m, n=n, k=k)
 
 
+@pytest.mark.whole_table
 def test_nothing_is_gathered_from_an_empty_table(baseline):
     indices = placeholder(Element(np.dtype(np.int32)).of_shape((N,)))
     program = compiled(graph_of(Node(Gather(), [floats(M, 400), indices])), baseline)
@@ -103,6 +105,7 @@ def test_sizes_that_an_operator_does_not_take_are_refused_before_any_launch(base
     assert_same(graph, program, m=3, n=3)
 
 
+@pytest.mark.whole_table
 def test_sizes_beyond_the_device_are_refused(baseline):
     graph = graph_of(Node(MatMul(), [floats(M, 1), floats(1, M)]))
     program = compiled(graph, replace(baseline, largest_buffer_bytes=1000))

@@ -54,6 +54,7 @@ def clock(baseline, monkeypatch, tmp_path):  # noqa: F811
     return script
 
 
+@pytest.mark.whole_table
 def test_a_winner_is_saved_and_measured_once(clock):
     np.testing.assert_array_equal(clock.load("rapid").run(X)["y"], X @ WEIGHTS.T)
     saved, count = [{"lanes": 2, "rows": 1, "group": 128, "level": "rapid", "apart": False}], len(clock.tried)
@@ -74,6 +75,7 @@ def test_the_guess_stays_after(clock, alone, in_model):
     assert clock.entries() == [{"lanes": 1, "rows": 1, "group": 64, "level": "rapid", "apart": False}]
 
 
+@pytest.mark.whole_table
 @pytest.mark.parametrize("launches", [1, 2])
 def test_a_pair_of_layers_is_split_if_that_is_faster(clock, monkeypatch, launches):
     monkeypatch.setattr(tuner.DeviceProgram, "time_run", lambda program: 1 + (len(program.plan.launches) != launches))
