@@ -4,6 +4,7 @@ A launch moves each tensor that it reads or writes once, whatever the caches do.
 """
 
 import argparse
+import functools
 import math
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def main():
     print("| Model | Launches | Kernels | Tensors moved, MB | Weights, MB |\n|---|---|---|---|---|")
     for path in options.models:
         lowered = LoweredGraph(optimize(import_graph(*read_source(path), {}, None)), device)
-        plan = lowered.plan(lambda primitive: guess(primitive, device))
+        plan = lowered.plan(functools.partial(guess, device=device, sizes=lowered.sizes))
         moved = sum(bytes_moved(task.primitive) for task in tasks(lowered.work))
         weights = sum(block.content.size for block in plan.blocks if block.content is not None)
         kernels = len({launch.kernel for launch in plan.launches})

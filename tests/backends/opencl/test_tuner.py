@@ -14,7 +14,7 @@ from support.tflite_files import Layer, Tensor, constant, write
 from ulna.backends import Options
 from ulna.backends.opencl import OpenclBackend
 from ulna.backends.opencl.tiling import Tiling
-from ulna.graph.dimensions import symbol
+from ulna.graph.dimensions import substitute, symbol
 from ulna.ops.windows import Window
 
 tuner = pytest.importorskip("ulna.backends.opencl.tuner", reason="pip install pyopencl")
@@ -34,16 +34,16 @@ def clock(baseline, monkeypatch, tmp_path):  # noqa: F811
     script = SimpleNamespace(alone=0.5, in_model=0.5, tried=[], path=tmp_path / "new" / "tuning.json")
     time_launches, time_run = tuner.DeviceProgram.time_launches, tuner.DeviceProgram.time_run
 
-    def scripted_launches(program, repeats):
-        launches, seconds = program.plan.launches, np.ones_like(time_launches(program, repeats))
+    def scripted_launches(program, repeats, sizes):
+        launches, seconds = program.plan.launches, np.ones_like(time_launches(program, repeats, sizes))
         assert seconds.shape == (repeats, len(launches))
         if len(launches) > 1:
             script.tried.append(launches)
             seconds[:, -1] = script.alone
         return seconds
 
-    def scripted_run(program):
-        assert time_run(program) > 0
+    def scripted_run(program, sizes):
+        assert time_run(program, sizes) > 0
         (launch,), last = program.plan.launches, script.tried[-1][-1]
         return script.in_model if (launch.items, launch.group) == (last.items, last.group) else 1
 
@@ -78,7 +78,9 @@ def test_the_guess_stays_after(clock, alone, in_model):
 @pytest.mark.whole_table
 @pytest.mark.parametrize("launches", [1, 2])
 def test_a_pair_of_layers_is_split_if_that_is_faster(clock, monkeypatch, launches):
-    monkeypatch.setattr(tuner.DeviceProgram, "time_run", lambda program: 1 + (len(program.plan.launches) != launches))
+    monkeypatch.setattr(
+        tuner.DeviceProgram, "time_run", lambda program, _: 1 + (len(program.plan.launches) != launches)
+    )
     monkeypatch.setattr(tuner.Tuner, "_costly", lambda *_: {})
     for level in ("rapid", "off"):
         backend = OpenclBackend(Options(tuning=level, tuning_file=str(clock.path)))
@@ -93,11 +95,21 @@ def test_a_gain_within_the_noise_does_not_win():
     assert not tuner.wins(steady - 1, noisy, 0.05)
 
 
-def test_open_sizes_are_not_tuned_in_silence(clock, caplog):
-    graph = graph_of(convolution(FLOAT, (1, symbol("rows"), 1, 3), 3, Window.valid((1, 1))))
+def test_an_open_batch_is_tuned_as_one_image_whatever_its_name(clock):
+    for name in ("batch", "images"):
+        graph = graph_of(convolution(FLOAT, (symbol(name), 1, 1, 3), 3, Window.valid((1, 1))))
+        ulna.load(graph, backends=["opencl"], tuning="rapid", tuning_file=clock.path)
+        assert len(clock.entries()) == 1
+    assert "float32 ~1x1x1x3" in clock.path.read_text()
+    assert substitute(clock.tried[0][0].items, {"batch": 1}) == 3  # The guess has the smallest tile.
+
+
+@pytest.mark.whole_table
+def test_a_model_that_refuses_the_usual_sizes_is_not_tuned_in_silence(clock, caplog):
+    graph = graph_of(convolution(FLOAT, (1, symbol("rows"), 1, 1), 1, Window.valid((300, 1))))
     with caplog.at_level(logging.WARNING):
         ulna.load(graph, backends=["opencl"], tuning="rapid", tuning_file=clock.path)
-    assert "open size are not tuned" in caplog.text
+    assert "give its inputs shapes" in caplog.text
     assert not clock.path.exists()
 
 

@@ -53,7 +53,7 @@ class OpenclBackend(Backend):
     def compile(self, graph: Graph) -> Program:
         from ulna.backends.opencl.tuner import Tuner
 
-        program = Tuner(self.device, self.options.tuning, self.tuning_file).compile(graph)
+        program = Tuner(graph, self.device, self.options.tuning, self.tuning_file).compile()
         self.tuning_file.add(program.plan.tuned)
         return program
 

@@ -16,10 +16,10 @@ from ulna.backends.opencl.plan import TURNS_IN_A_LAUNCH, DevicePlan, Launch, Req
 from ulna.backends.opencl.requirements import blamed, memory_requirements, operator_requirements, require_supported
 from ulna.backends.opencl.restating import Veto, restated, without_rounding
 from ulna.backends.opencl.separable import Separable
-from ulna.backends.opencl.tiling import Tiling, describe, guess_for_steps
+from ulna.backends.opencl.tiling import Tiling, describe, guess_for_steps, usual_sizes
 from ulna.errors import UnsupportedError
 from ulna.graph import Graph, Node, Source
-from ulna.graph.dimensions import bounds, minimum, product
+from ulna.graph.dimensions import Sizes, bounds, minimum, product
 from ulna.lowering.attention import Attend
 from ulna.lowering.blend_pixels import BlendPixels
 from ulna.lowering.block_product import BlockProduct
@@ -60,16 +60,16 @@ class LoweredGraph:
     """All of a plan that no tiling changes."""
 
     def __init__(self, graph: Graph, device: Device, stays_apart: Veto = lambda _: False) -> None:
-        self.graph, self.device = graph, device
+        self.graph, self.device, self.sizes = graph, device, usual_sizes(graph)
         lowered = without_rounding(lower(graph, in_place=False))
         require_supported(lowered, device, _EMITTERS)
         fused = [statement for statement in fuse(lowered) if isinstance(statement, Task | Repeat)]
         self._requirements = (*operator_requirements(lowered), *memory_requirements(fused))
-        self.work = restated(fused, device, stays_apart)
+        self.work = restated(fused, device, self.sizes, stays_apart)
         """What each launch does."""
 
     def plan(self, choose: Callable[[Primitive], Tiling]) -> DevicePlan:
-        compilation = Compilation(self.work, self.device)
+        compilation = Compilation(self.work, self.device, self.sizes)
         launches = [
             compilation.launch(item, choose(item.primitive)) if isinstance(item, Task) else compilation.loop(item)
             for item in self.work
@@ -85,8 +85,9 @@ class LoweredGraph:
 class Compilation:
     """The kernels of one OpenCL program. Those with equal text are one."""
 
-    def __init__(self, routine: Sequence[Statement], device: Device) -> None:
-        self.device, self.layout = device, Layout(routine)
+    def __init__(self, routine: Sequence[Statement], device: Device, sizes: Sizes) -> None:
+        """`sizes` are the usual ones."""
+        self.device, self.sizes, self.layout = device, sizes, Layout(routine)
         self._names: dict[str, str] = {}
         self._problems: list[str] = []
 
@@ -95,12 +96,14 @@ class Compilation:
         _emit(kernel, task, tiling)
         if isinstance(primitive, Procedure):  # Its work items are not its output's elements, and may outnumber them.
             kernel.items *= minimum(product(primitive.output.shape), 1)
-        return self._launch(kernel, type(primitive).__name__, tiling.group, task.sources, describe(primitive))
+        return self._launch(
+            kernel, type(primitive).__name__, tiling.group, task.sources, describe(primitive, self.sizes)
+        )
 
     def loop(self, loop: Repeat) -> Launch:
         """One team runs every turn, so the host does nothing between them."""
         steps, kernel = list(tasks(loop.body)), Kernel(self.device, self.layout, self._problems)
-        tilings = guess_for_steps([task.primitive for task in steps], self.device)
+        tilings = guess_for_steps([task.primitive for task in steps], self.device, self.sizes)
         kernel.team = group = tilings[0].group
         with kernel.turns(loop.index, loop.count, TURNS_IN_A_LAUNCH):
             for task, tiling in zip(steps, tilings, strict=True):

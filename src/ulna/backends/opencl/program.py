@@ -53,19 +53,22 @@ class DeviceProgram(Program):
         with _reporting(self.device):
             return replace(self.plan, binary=self.code.binaries[0])
 
-    def time_launches(self, repeats: int) -> Array:
-        """[repeats, launches]: the seconds that each launch of a plan with no open size takes on the device."""
+    def time_launches(self, repeats: int, sizes: Sizes) -> Array:
+        """[repeats, launches]: the seconds that each launch takes on the device, over zeros."""
         with _reporting(self.device):
             session = self._new_session(cl.command_queue_properties.PROFILING_ENABLE)
-            session.resize(self.geometry, {})
+            session.resize(self.geometry, sizes)
             session.clear()
             rounds = [session.enqueue() for _ in range(1 + repeats)][1:]  # The first warms the caches.
             session.queue.finish()
-            return np.array([[event.profile.end - event.profile.start for event in each] for each in rounds]) / 1e9
+            seconds = np.zeros((repeats, len(self.plan.launches)))
+            has_work = np.array(self.geometry(sizes).items) > 0
+            seconds[:, has_work] = [[(e.profile.end - e.profile.start) / 1e9 for e in events] for events in rounds]
+            return seconds
 
-    def time_run(self) -> float:
-        """The seconds from the first launch of such a plan to the end of the last, as the host sees them."""
-        with self._session({}) as session:
+    def time_run(self, sizes: Sizes) -> float:
+        """The seconds from the first launch to the end of the last, as the host sees them."""
+        with self._session(sizes) as session:
             session.clear()
             start = time.perf_counter()
             session.enqueue()

@@ -12,7 +12,7 @@ from ulna.backends.opencl.devices import Device
 from ulna.backends.opencl.kernels.elementwise import with_fewest_axes
 from ulna.backends.opencl.separable import Separable
 from ulna.backends.opencl.tiling import choices, guess
-from ulna.graph.dimensions import product, symbol
+from ulna.graph.dimensions import Sizes, product, symbol
 from ulna.lowering.blend_pixels import BlendPixels
 from ulna.lowering.block_product import BlockProduct, RoundRuns
 from ulna.lowering.matrix_product import MatrixProduct
@@ -40,7 +40,7 @@ def without_rounding(routine: Sequence[Statement]) -> Routine:
     return plain
 
 
-def restated(routine: Sequence[Task | Repeat], device: Device, stays_apart: Veto) -> list[Task | Repeat]:
+def restated(routine: Sequence[Task | Repeat], device: Device, sizes: Sizes, stays_apart: Veto) -> list[Task | Repeat]:
     """A fused routine as the work of each launch."""
 
     def restate(task: Task) -> Task:
@@ -50,10 +50,12 @@ def restated(routine: Sequence[Task | Repeat], device: Device, stays_apart: Veto
         restate(item) if isinstance(item, Task) else replace(item, body=list(map(restate, tasks(item.body))))
         for item in routine
     ]
-    return list(_with_small_ones_joined(_with_separables(work, device, stays_apart)))
+    return list(_with_small_ones_joined(_with_separables(work, device, sizes, stays_apart)))
 
 
-def _with_separables(work: Sequence[Task | Repeat], device: Device, stays_apart: Veto) -> list[Task | Repeat]:
+def _with_separables(
+    work: Sequence[Task | Repeat], device: Device, sizes: Sizes, stays_apart: Veto
+) -> list[Task | Repeat]:
     """Each depthwise layer joins its pointwise one, where local memory has room for the tile that this one wants."""
     uses = Counter(view.buffer for task in tasks(work) for view in (task.primitive.output, *task.primitive.reads()))
     waiting: dict[View, Task] = {}
@@ -75,7 +77,7 @@ def _with_separables(work: Sequence[Task | Repeat], device: Device, stays_apart:
             assert isinstance(first.primitive, Depthwise)
             pair = Separable(output, primitive.expression, first.primitive, primitive)
             if primitive.window == Window.valid((1, 1)) and choices(pair, device) and not stays_apart(pair):
-                tiling, alone = guess(pair, device), guess(primitive, device)
+                tiling, alone = guess(pair, device, sizes), guess(primitive, device, sizes)
                 if 2 * tiling.lanes * tiling.rows >= alone.lanes * alone.rows and 2 * tiling.group >= alone.group:
                     del joined[first]
                     joined[item] = Task(pair, tuple(dict.fromkeys((*first.sources, *item.sources))))

@@ -6,12 +6,13 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import NamedTuple
 
 from ulna.backends.opencl.devices import Device
 from ulna.backends.opencl.separable import Separable
-from ulna.graph import Dimension, Shape
-from ulna.graph.dimensions import product, substitute
+from ulna.graph import Dimension, Graph, Shape
+from ulna.graph.dimensions import Sizes, product, substitute, symbols_in
 from ulna.lowering.attention import Attend
 from ulna.lowering.block_product import BlockProduct
 from ulna.lowering.butterflies import Butterflies
@@ -27,6 +28,7 @@ MOST_SUMS = 64
 """In a tile. More would not stay in registers."""
 ITEMS_TO_FILL_A_UNIT = 512
 TYPICAL_SIZE = 256
+_NO_SIZES: Sizes = MappingProxyType({})
 
 
 class Tiling(NamedTuple):
@@ -38,22 +40,29 @@ class Tiling(NamedTuple):
     """The work items in a group."""
 
 
-def typical(dimension: Dimension) -> int:
-    """What a guess takes a size to be."""
+def usual_sizes(graph: Graph) -> dict[str, int]:
+    """The sizes that tilings are chosen for. An input's first axis is taken to be a batch, of one."""
+    names = symbols_in(*(value.shape for value in graph.inputs)).union(*(node.symbols for node in graph.nodes))
+    batches = symbols_in(*(value.shape[:1] for value in graph.inputs if value.rank > 1))
+    return {name: 1 if name in batches else TYPICAL_SIZE for name in names}
+
+
+def typical(dimension: Dimension, sizes: Sizes = _NO_SIZES) -> int:
+    """At those sizes, and `TYPICAL_SIZE` for any other."""
     if isinstance(dimension, int):
         return dimension
-    return max(int(substitute(dimension, dict.fromkeys(dimension.symbols, TYPICAL_SIZE))), 1)
+    return max(int(substitute(dimension, {name: sizes.get(name, TYPICAL_SIZE) for name in dimension.symbols})), 1)
 
 
-def typical_size(shape: Shape) -> int:
-    return math.prod(map(typical, shape))
+def typical_size(shape: Shape, sizes: Sizes = _NO_SIZES) -> int:
+    return math.prod(typical(extent, sizes) for extent in shape)
 
 
-def describe(primitive: Primitive) -> str:
-    """What decides the best tiling. It is the key in a tuning file."""
+def describe(primitive: Primitive, sizes: Sizes = _NO_SIZES) -> str:
+    """What decides the best tiling. It is the key in a tuning file. An open size is "~" and its usual value."""
 
     def text(shape: Shape) -> str:
-        return "x".join(map(str, shape)) or "1"
+        return "x".join("~" * (not isinstance(n, int)) + str(typical(n, sizes)) for n in shape) or "1"
 
     words = f"{type(primitive).__name__} to {primitive.output.dtype} {text(primitive.output.shape)}"
     match primitive:
@@ -61,16 +70,16 @@ def describe(primitive: Primitive) -> str:
             steps = f"stride {text(window.strides)}, dilation {text(window.dilations)}"
             return f"{words} from {view.dtype} {text(view.shape)}, window {text(window.size)}, {steps}"
         case Separable():
-            return f"{words} after {describe(primitive.depthwise)}"
+            return f"{words} after {describe(primitive.depthwise, sizes)}"
         case MatrixProduct():
-            return f"{words} over {primitive.left.shape[-1]}"
+            return f"{words} over {text(primitive.left.shape[-1:])}"
         case BlockProduct(blocks=blocks):
             return f"{words} over {blocks.depth} codes of {blocks.bits} bits in blocks of {blocks.size}"
         case Attend() | Procedure() | Butterflies() | RaggedReduce():
             return words
         case Reduce():
             words += f" over {text(primitive.extents)}"
-    steps = " ".join(str(view.strides[primitive.output.rank - 1] if view.rank else 0) for view in primitive.reads())
+    steps = " ".join(text((view.strides[primitive.output.rank - 1] if view.rank else 0,)) for view in primitive.reads())
     return f"{words}, {sum(1 for _ in walk(primitive.expression))} operations, steps [{steps}]"
 
 
@@ -91,9 +100,9 @@ def choices(primitive: Primitive, device: Device) -> list[Tiling]:
     return [Tiling(lanes, rows, group) for lanes, rows, group in combinations if lanes * rows <= MOST_SUMS]
 
 
-def guess(primitive: Primitive, device: Device) -> Tiling:
+def guess(primitive: Primitive, device: Device, sizes: Sizes = _NO_SIZES) -> Tiling:
     """A CPU wants long vectors. A GPU wants small tiles, and before all enough work items to keep it busy."""
-    size, is_cpu = typical_size(primitive.output.shape), device.kind == "CPU"
+    size, is_cpu = typical_size(primitive.output.shape, sizes), device.kind == "CPU"
     enough = device.compute_units * (1 if is_cpu else ITEMS_TO_FILL_A_UNIT)
     lanes, rows = (16 if is_cpu else 4), 4
     if isinstance(primitive, Map | Reduce):
@@ -104,7 +113,7 @@ def guess(primitive: Primitive, device: Device) -> Tiling:
         if any(view.strides[primitive.output.rank - 1] not in (0, 1) for view in primitive.reads() if size > 1):
             lanes = 1
         # Sharing a sum keeps its rounding error small, and has neighbouring items read neighbouring terms.
-        count = typical_size(primitive.extents)
+        count = typical_size(primitive.extents, sizes)
         rows = 64 if count >= 4096 else 32 if count >= 256 and (lanes == 1 or size < enough * lanes) else 1
     else:
         while rows > 1 and size < enough * lanes * rows:
@@ -115,13 +124,13 @@ def guess(primitive: Primitive, device: Device) -> Tiling:
     return min(choices(primitive, device), key=lambda tiling: distances(tiling, wanted))
 
 
-def guess_for_steps(primitives: Sequence[Primitive], device: Device) -> list[Tiling]:
+def guess_for_steps(primitives: Sequence[Primitive], device: Device, sizes: Sizes) -> list[Tiling]:
     """For the steps of a loop. One team does them all, and each has its size as the `group`."""
     is_heavy = any(isinstance(primitive, Contraction) for primitive in primitives)
     group = min(GROUPS[0] if device.kind == "CPU" else GROUPS[-1] if is_heavy else TEAMS[-1], device.largest_group)
     tilings = []
     for primitive in primitives:
-        lanes, rows, _ = guess(primitive, replace(device, compute_units=1))
+        lanes, rows, _ = guess(primitive, replace(device, compute_units=1), sizes)
         if isinstance(primitive, Reduce):
             rows = group if rows > 1 and product(primitive.output.shape) == 1 else 1
         tilings.append(Tiling(lanes, rows, group))
