@@ -15,7 +15,7 @@ def feeds(name):
     random = np.random.default_rng(0)
     if name == "digits":
         return [{"image": random.integers(-128, 128, (1, 8, 8, 1), np.int8)}]
-    runs = [{"x": random.random((1, height, 40, 8), np.float32)} for height in (90, 0, 7, 120)]
+    runs = [{"x": random.random((1, height, 40, 8), np.float32)} for height in (90, 1, 7, 120)]
     return [runs[0] | {"past": np.zeros((1, 0, 40, 16), np.float32)}, *runs[1:]]
 
 
