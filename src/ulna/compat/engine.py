@@ -13,10 +13,10 @@ from ulna import cache, limits, loading
 from ulna.backends import TUNING_LEVELS, Backend, Options
 from ulna.backends.choosing import create
 from ulna.compiler.sources import read_source
+from ulna.entries import identity
 from ulna.errors import Error
 from ulna.graph import Graph
 from ulna.guard import guarded
-from ulna.loading import identity
 from ulna.options import backends_for
 from ulna.runtime import Model
 
@@ -35,7 +35,7 @@ class Settings:
     tuning_file: str | None = None
 
     def load(
-        self, source: str | os.PathLike[str] | bytes | Graph, shapes: Mapping[str, Sequence[int]] | None = None
+        self, source: str | os.PathLike[str] | bytes | Graph, shapes: Mapping[str, Sequence[Any]] | None = None
     ) -> Model:
         return loading.load(source, shapes=shapes, **asdict(self))
 

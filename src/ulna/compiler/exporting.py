@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ulna import archive, formats
 from ulna.backends.cpu.export.files import compile_files
-from ulna.backends.cpu.schedule import Bounds
+from ulna.backends.cpu.interface import Bounds
 from ulna.compiler.carrying import with_carried
 from ulna.compiler.obstacles import native_backend, wholly_native
 from ulna.compiler.sources import fix_shapes, import_graph, read_source

@@ -38,7 +38,7 @@ class Block:
     """Whether it runs whenever its parent does."""
     depth: int = 0
     items: list[Instruction | Label | Block] = field(default_factory=list)
-    results: dict[tuple[Opcode, int, int], Register] = field(default_factory=dict)
+    results: dict[tuple[Opcode, Number, Number], Number] = field(default_factory=dict)
     checked: set[int] = field(default_factory=set)
 
 
@@ -157,14 +157,16 @@ class Assembler:
         self.block.items.append((opcode, x, self.number(a), self.number(b)))
 
     def compute(self, opcode: Opcode, left: Number, right: Number) -> Number:
-        interval = _result_interval(opcode, interval_of(left), interval_of(right))
-        if interval[0] == interval[1]:
-            return int(interval[0])
-        block = max((n.block for n in (left, right) if isinstance(n, Register)), key=lambda block: block.depth)
-        if (key := (opcode, self.number(left), self.number(right))) not in block.results:
-            block.results[key] = result = self.new(interval)
-            result.block = block
-            block.items.append((opcode, result.number, *key[1:]))
+        block, other = (n.block if isinstance(n, Register) else self.root for n in (left, right))
+        block = other if other.depth > block.depth else block
+        if (key := (opcode, left, right)) not in block.results:
+            low, high = _result_interval(opcode, interval_of(left), interval_of(right))
+            if low == high:
+                block.results[key] = int(low)
+            else:
+                block.results[key] = result = self.new((low, high))
+                result.block = block
+                block.items.append((opcode, result.number, self.number(left), self.number(right)))
         return block.results[key]
 
     def move(self, variable: Register, value: Number) -> None:

@@ -11,13 +11,16 @@ from typing import NamedTuple
 from ulna import system
 from ulna.backends.cpu import chains, ir, objects
 from ulna.backends.cpu.chains import Chain, form_chains
+from ulna.backends.cpu.checks import Problems
+from ulna.backends.cpu.interface import Bounds, Ends
 from ulna.backends.cpu.kernels.dispatch import emit_kernel
 from ulna.backends.cpu.kernels.kernel import Location, Problem
 from ulna.backends.cpu.recipes import recipes_for
-from ulna.backends.cpu.schedule import Bounds, Ends, Item, Problems, Schedule
+from ulna.backends.cpu.schedule import Schedule
 from ulna.backends.cpu.staging import Border, Staging
 from ulna.backends.cpu.steps import IMAGE, Constant, Feed, Step
 from ulna.backends.cpu.targets import NATIVE, Target, check_float16
+from ulna.backends.cpu.uses import Item
 from ulna.graph import Dimension, Graph, Source, Symbolic
 from ulna.graph.axis_names import default_of
 from ulna.graph.dimensions import product, substitute, symbol

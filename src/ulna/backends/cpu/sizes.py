@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
 
 from ulna.backends.cpu.assembler import Assembler, Number, Register, least, most
 from ulna.graph import Dimension, Shape
 from ulna.graph.dimensions import Factor
+
+Result = TypeVar("Result")
 
 
 class SizeRegisters:
     def __init__(self, assembler: Assembler) -> None:
         self._assembler = assembler
         self.symbols: dict[str, Number] = {}
-        self._formulas: dict[Dimension | Factor, Number] = {}
+        self._formulas: dict[Hashable, Any] = {}
         self.variables: dict[str, Register] = {}
         """For each symbol that an enclosing loop or branch assigns, the register that outlasts that."""
 
@@ -43,10 +46,18 @@ class SizeRegisters:
         return self._formulas[factor]
 
     def product(self, shape: Shape) -> Number:
-        total: Number = 1
-        for extent in sorted(shape, key=lambda extent: isinstance(extent, int)):
-            total *= self(extent)
-        return total
+        if shape not in self._formulas:
+            total: Number = 1
+            for extent in sorted(shape, key=lambda extent: isinstance(extent, int)):
+                total *= self(extent)
+            self._formulas[shape] = total
+        return self._formulas[shape]
+
+    def remembered(self, key: Hashable, compute: Callable[[], Result]) -> Result:
+        """For arithmetic that layers repeat. The key must have all of its formulas."""
+        if key not in self._formulas:
+            self._formulas[key] = compute()
+        return self._formulas[key]
 
     def set(self, name: str, value: Number) -> None:
         if name in self.symbols:

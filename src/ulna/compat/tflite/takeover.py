@@ -17,6 +17,7 @@ from ulna.compat.tflite.native import Context, integers
 from ulna.compat.tflite.options import DelegateOptions
 from ulna.compiler.partition import require_supported
 from ulna.compiler.pipelines import Compiler
+from ulna.entries import identity
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.tflite.file import Subgraph, enumeration
 from ulna.formats.tflite.parts import Parts, open_file
@@ -100,14 +101,13 @@ class Takeover:
         backends = settings.create_backends()
 
         def check(graph: Graph) -> None:
-            compiler = Compiler(graph, backends)
-            require_supported(compiler.assignments)
+            require_supported(Compiler(graph, backends).assignments)
 
         def start(context: int, description: int, length: int) -> int:
             self._partitions.append(Partition(self.data, parts, settings, native.Partition.from_address(description)))
             return len(self._partitions)
 
-        question = ("delegation", subgraph.index(backends))
+        question = ("delegation", subgraph.index, identity(backends))
         refusals = remembered(self.data, question, lambda: parts.refusals(check))
         lines = [f"{subgraph.layers[position].source}: {reason}" for position, reason in refusals.items()]
         if lines and not self.options.allows_fallback:

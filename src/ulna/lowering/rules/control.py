@@ -56,7 +56,7 @@ def lower_for(context: Context, node: Node, operator: For) -> list[View]:
     most = _count(context, node.operands[0], limit)
     carried = _Carried(context, operator.body.inputs[1 : 1 + count], operands[:count])
     stacks = [View.allocate(value.dtype, value.shape, Role.KEPT) for value in node.outputs[operator.carried :]]
-    counted = _undefined(context, [stack.shape[:1] for stack in stacks]) | {str(trips)}
+    counted = _undefined(context, [stack.shape[:1] for stack in stacks]) | ({str(trips)} if stacks else set())
     learned = _undefined(context, [stack.shape[1:] for stack in stacks]) - counted
     for name in sorted(counted | learned):
         context.assign(name, 0, most if name in counted else None)

@@ -239,9 +239,11 @@ def _describe(
     for state in layout.states:
         saved = _in_arena(function, state.extents).to(INT64)
         shapes = [*shapes, [get(saved, axis) for axis in range(len(state.initial_shape))]]
-    for first, address, shape in zip(schedule.input_registers, inputs, shapes, strict=True):
+    for first, address, shape in zip(schedule.interface.input_registers, inputs, shapes, strict=True):
         words |= dict(enumerate((address, *shape), first))
-    words |= {numbers[0]: address for numbers, address in zip(schedule.output_registers, outputs, strict=True)}
+    words |= {
+        numbers[0]: address for numbers, address in zip(schedule.interface.output_registers, outputs, strict=True)
+    }
     for register, value in words.items():
         put(arena, register, address_of(value) if isinstance(value, Pointer) else value)
 
@@ -252,7 +254,7 @@ def _lead(layout: Layout, program: ProgramPlaces, arena: Pointer, found: Pointer
     status.store(call(function, INTERPRET, arena))
     with function.when(status.load().equals(0)):
         status.store(call(function, INTERPRET, arena))
-    shapes = [[get(arena, number) for number in numbers[1:]] for numbers in program.schedule.output_registers]
+    shapes = [[get(arena, number) for number in numbers[1:]] for numbers in program.schedule.interface.output_registers]
     states = list(zip(layout.states, layout.inputs[layout.input_count :], shapes[layout.output_count :], strict=True))
     for _, end, shape in states:
         for extent, largest in zip(shape, end.largest, strict=True):

@@ -7,7 +7,7 @@ from ulna.backends.cpu.compiler import Compilation
 from ulna.backends.cpu.export.entries import module_text
 from ulna.backends.cpu.export.header import header_text
 from ulna.backends.cpu.export.layout import Layout
-from ulna.backends.cpu.schedule import Bounds
+from ulna.backends.cpu.interface import Bounds
 from ulna.backends.cpu.targets import Target
 from ulna.graph import Graph
 from ulna.lowering.routine import Routine

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from ulna.backends.cpu.assembler import interval_of
 from ulna.backends.cpu.compiler import Compilation
-from ulna.backends.cpu.schedule import Bounds, Schedule
+from ulna.backends.cpu.interface import Bounds
+from ulna.backends.cpu.schedule import Schedule
 from ulna.errors import UnsupportedError
 from ulna.graph import Graph, TensorType
 from ulna.graph.dimensions import substitute
@@ -70,7 +71,7 @@ class Layout:
         self.inputs = [End(x.type, tuple(int(substitute(n, bounds.symbols)) for n in x.shape)) for x in graph.arguments]
         self.outputs = [
             End(value.type, tuple(max(int(interval_of(extent)[1]), 0) for extent in extents))
-            for value, extents in zip(graph.results, schedules[0].output_extents, strict=True)
+            for value, extents in zip(graph.results, schedules[0].interface.output_extents, strict=True)
         ]
         self.programs = [ProgramPlaces(s, pool.add(s.program.code), pool.add(s.program.registers)) for s in schedules]
 
@@ -85,7 +86,9 @@ class Layout:
         for position, (state, (before, extents)) in enumerate(
             zip(graph.states, befores, strict=True), self.output_count
         ):
-            after = before if position in schedules[0].reusing else self._reserve(self.outputs[position].bytes)
+            after = (
+                before if position in schedules[0].interface.reusing else self._reserve(self.outputs[position].bytes)
+            )
             initial = pool.add(state.initial) if state.initial.tobytes().strip(b"\0") else None
             self.states.append(StatePlaces(before, after, extents, initial, state.initial.shape))
         self.activations = self._reserve(max(schedule.arena_bytes for schedule in schedules))
