@@ -120,7 +120,7 @@ def page():
     for native, heading in [(True, "with kernels on `cpu`"), (False, "on `reference` alone")]:
         if names := [name for name in unsampled if unsampled[name] == native]:
             parts.append(f"Operators without a sample, {heading}:\n{listing(names)}")
-    parts.append("Branches and loops are steered by the runtime, and their layers are placed like any others.")
+    parts.append("Branches and loops are native if all their layers are, and those are placed like any others.")
     becomes = [[f"`{name}`", ", ".join(sorted(origins[name]))] for name in sorted(TFLITE_ROWS)]
     parts += [
         "## TFLite",

@@ -21,7 +21,7 @@ def runnable(name: str) -> Target:
         return _best(targets.host())
     target = targets.named(name)
     if reason := targets.obstacle(target):
-        raise UnsupportedError(f"code for {name} cannot run here: {reason}. `ulna export` compiles for other machines")
+        raise UnsupportedError(f"code for {name} cannot run here: {reason}. `ulna compile` is for other machines")
     if not _trusted(target):
         raise UnsupportedError(f"code for {name} gives wrong results on this machine; please report that")
     return target

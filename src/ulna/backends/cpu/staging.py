@@ -1,7 +1,7 @@
 """Giving each contraction the input that its kernel wants: padded, contiguous and in the dot product's type.
 
 The conversion is a `Map` into a new buffer. Fusion then folds it into the layer before, which so writes the
-wanted form directly, and the schedule keeps only a band of that buffer's rows at a time.
+wanted form directly, and the program keeps only a band of that buffer's rows at a time.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from ulna.ops.windows import Padding, Window
 
 @dataclass(frozen=True)
 class Border:
-    """The padding of a staged buffer, which the schedule fills."""
+    """The padding of a staged buffer, which the program fills."""
 
     padding: Padding = ((0, 0), (0, 0))
     fill: int = 0
