@@ -13,7 +13,7 @@ from ulna.backends.cpu import chains, ir, objects
 from ulna.backends.cpu.chains import Chain, form_chains
 from ulna.backends.cpu.checks import Problems
 from ulna.backends.cpu.interface import Bounds, Ends
-from ulna.backends.cpu.kernels.dispatch import emit_kernel
+from ulna.backends.cpu.kernels.catalog import Catalog
 from ulna.backends.cpu.kernels.kernel import Location, Problem
 from ulna.backends.cpu.recipes import recipes_for
 from ulna.backends.cpu.schedule import Schedule
@@ -29,7 +29,6 @@ from ulna.lowering.lower import lower
 from ulna.lowering.primitives import Contraction, Primitive, with_views
 from ulna.lowering.routine import Repeat, Routine, Statement, Task, bodies, with_bodies
 from ulna.lowering.views import Buffer, Role, View
-from ulna.runtime.abi import kernel_name
 from ulna.runtime.artifact import ConstantPool
 from ulna.runtime.native import NativePlan
 
@@ -53,11 +52,10 @@ class Compilation:
     ) -> None:
         """`routine` is the lowered graph, if the caller has it. `written` is told of each new kernel."""
         self.graph, self.target, self.recipes = graph, target, recipes_for(target)
-        self.kernels: dict[str, ir.Function] = {}
         self.steps: list[Step] = []
         self.problems = Problems()
-        self._pool, self._written = pool, written
-        self._kernel_numbers: dict[str, int] = {}
+        self._pool, self._catalog = pool, Catalog(self.recipes, written)
+        self.kernels = self._catalog.kernels
         self._usual_sizes = _usual_sizes(graph)
         self._usual = functools.cache(self._at_usual_sizes)
         if float16:
@@ -128,22 +126,16 @@ class Compilation:
         images: Dimension = 1
         if writes or isinstance(primitive, Contraction):
             images, primitive = primitive.output.shape[0], _one_image(primitive)
-        kernel, extent = emit_kernel(primitive, self.recipes, by_rows=bool(writes))
-        number = self._kernel_numbers.setdefault(kernel.text("kernel"), len(self._kernel_numbers))
-        if kernel_name(number) not in self.kernels:
-            self.kernels[kernel_name(number)] = kernel
-            self._written(kernel_name(number), kernel)
+        call = self._catalog.call(primitive, by_rows=bool(writes))
         sources = task.sources or (following.sources if writes and isinstance(following, Task) else ())
-        arguments = tuple(self._argument(argument, sources) for argument in kernel.arguments)
-        kernel.forget_arguments()
         step = Step(
             task.primitive,
             sources,
             len(self.steps),
-            number,
-            arguments,
+            call.kernel,
+            tuple(self._argument(argument, sources) for argument in call.arguments),
             images,
-            extent,
+            call.extent,
             product(primitive.output.shape) * primitive.output.dtype.itemsize,
             self._feed_of(task),
             writes,

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -34,6 +35,9 @@ class Problem:
     message: str
 
 
+Argument: TypeAlias = "Location | Problem | Dimension"
+
+
 @dataclass(frozen=True)
 class Extent:
     """How a kernel's work may be split, as in `Step`."""
@@ -50,8 +54,8 @@ class Kernel(Function):
     def __init__(self, recipes: Recipes) -> None:
         super().__init__(1, recipes.index_type)
         self.recipes = recipes
-        self.arguments: list[Location | Problem | Dimension] = []
-        self._values: dict[Location | Problem | Dimension, Value | Pointer] = {}
+        self.arguments: list[Argument] = []
+        self._values: dict[Argument, Value | Pointer] = {}
         self._words = 0
         self.first_row, self.end_row, self.first_panel, self.end_panel = (self._next_word() for _ in range(4))
         self._status = Variable(self.constant(0, INT32))
@@ -61,7 +65,7 @@ class Kernel(Function):
             self._words += 1
             return (self.parameters[0] + (self._words - 1)).load().cast(self.index_type)
 
-    def _argument(self, argument: Location | Problem | Dimension) -> Value | Pointer:
+    def _argument(self, argument: Argument) -> Value | Pointer:
         if argument not in self._values:
             self.arguments.append(argument)
             if isinstance(argument, Location):
