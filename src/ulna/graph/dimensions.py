@@ -13,6 +13,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Literal, NoReturn, TypeAlias
 
 from ulna.errors import ModelError, UnsupportedError
@@ -88,13 +89,20 @@ class Symbolic(Record):
     def _hash(self) -> int:
         return hash(self.terms)
 
+    def __eq__(self, other: object) -> bool:
+        return self is other or (type(other) is Symbolic and self.terms == other.terms)
+
     def __add__(self, other: Dimension) -> Dimension:
-        if other == 0:
-            return self
+        if type(other) is int:  # Only the constant term changes, which comes first.
+            has_constant = not self.terms[0][0]
+            constant = other + self.terms[0][1] * has_constant
+            return Symbolic((((), constant),) * bool(constant) + self.terms[has_constant:]) if other else self
         return _polynomial((*self.terms, *_terms(other)))
 
     def __mul__(self, other: Dimension) -> Dimension:
         if isinstance(other, int):
+            if other == 1:
+                return self
             return Symbolic(tuple([(factors, weight * other) for factors, weight in self.terms])) if other else 0
         return _polynomial([(p + q, a * b) for p, a in self.terms for q, b in _terms(other)])
 
@@ -154,6 +162,17 @@ class Symbolic(Record):
         nested = [operand.symbols for f in factors for operand in f.operands if isinstance(operand, Symbolic)]
         return frozenset(factor.name for factor in factors if factor.kind == "symbol").union(*nested)
 
+    @cached_property
+    def bounds(self) -> tuple[float, float]:
+        low: float = 0
+        high: float = 0
+        for factors, weight in self.terms:
+            ends: Sequence[float] = (weight,)
+            for factor in factors:
+                ends = [end * bound for end in (min(ends), max(ends)) for bound in factor.bounds]
+            low, high = low + min(ends), high + max(ends)
+        return low, high
+
     def __repr__(self) -> str:
         terms = [
             "*".join([str(weight)] * (weight != 1 or not product) + [factor.text for factor in product])
@@ -189,14 +208,7 @@ def product(dimensions: Sequence[Dimension]) -> Dimension:
 
 def bounds(dimension: Dimension) -> tuple[float, float]:
     """An interval that holds every value that the dimension can take."""
-    low: float = 0
-    high: float = 0
-    for factors, weight in _terms(dimension):
-        ends: Sequence[float] = (weight,)
-        for factor in factors:
-            ends = [end * bound for end in (min(ends), max(ends)) for bound in factor.bounds]
-        low, high = low + min(ends), high + max(ends)
-    return low, high
+    return dimension.bounds if isinstance(dimension, Symbolic) else (int(dimension), int(dimension))
 
 
 def minimum(left: Dimension, right: Dimension) -> Dimension:
@@ -276,7 +288,8 @@ def _lone_factor(dimension: Dimension) -> Factor | None:
 def _polynomial(terms: Sequence[tuple[Product, int]]) -> Dimension:
     weights: dict[Product, int] = {}
     for factors, weight in terms:
-        factors = tuple(sorted(factors, key=lambda factor: factor.text))
+        if len(factors) > 1:
+            factors = tuple(sorted(factors, key=attrgetter("text")))
         weights[factors] = weights.get(factors, 0) + weight
     kept = sorted((term for term in weights.items() if term[1]), key=lambda term: [f.text for f in term[0]])
     return Symbolic(tuple(kept)) if any(factors for factors, _ in kept) else weights.get((), 0)

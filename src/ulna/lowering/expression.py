@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ulna.forking import cached_property
 from ulna.graph import Dimension
 from ulna.graph.types import DType, code_range
 from ulna.lowering.views import View
@@ -74,6 +75,20 @@ class Expression:
     def range(self) -> tuple[int, int]:
         """An interval that holds every value of an integer expression."""
         return self.known_range or code_range(self.dtype)
+
+    @cached_property
+    def below(self) -> tuple[Expression, ...]:
+        """The nodes that it is computed from, each after its arguments."""
+        nodes: dict[Expression, None] = {}
+        path = [(self, iter(self.arguments))]
+        while path:
+            for argument in path[-1][1]:
+                if argument not in nodes:
+                    path.append((argument, iter(argument.arguments)))
+                    break
+            else:
+                nodes[path.pop()[0]] = None
+        return tuple(nodes)[:-1]
 
     def cast(self, dtype: DTypeLike) -> Expression:
         return _cast(self, np.dtype(dtype))
@@ -233,23 +248,17 @@ def call(function: str, *operands: Operand) -> Expression:
 
 def walk(*roots: Expression) -> Iterator[Expression]:
     """Every distinct node, after its arguments."""
-    seen: set[Expression] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            stack += [(node, True), *((argument, False) for argument in reversed(node.arguments))]
+    if len(roots) == 1:
+        return iter((*roots[0].below, *roots))
+    return iter(dict.fromkeys([node for root in roots for node in (*root.below, root)]))
 
 
 def rebuild(root: Expression, change: Callable[[Expression], Expression]) -> Expression:
     """A copy with `change` applied to each node, from the leaves up, and simplified again."""
     copies: dict[Expression, Expression] = {}
     for node in walk(root):
-        arguments = tuple(copies[argument] for argument in node.arguments)
-        if all(new is old for new, old in zip(arguments, node.arguments, strict=True)):
+        arguments = tuple([copies[argument] for argument in node.arguments])
+        if arguments == node.arguments:
             copy = node
         elif node.function == "cast":
             copy = arguments[0].cast(node.dtype)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal, TypeAlias
 
+from ulna.forking import cached_property
 from ulna.graph import Shape
 from ulna.graph.types import DType, code_range
 from ulna.lowering.expression import Expression, rebuild, walk
@@ -29,18 +30,22 @@ class Primitive:
     expression: Expression
     """The stored element, from the primitive's own "result" and loads of the output's shape."""
 
-    def reads(self) -> list[View]:
+    def reads(self) -> Sequence[View]:
+        return self._reads
+
+    @cached_property
+    def _reads(self) -> tuple[View, ...]:
         views = []
         for name, member in self.members():
             if isinstance(member, Expression):
                 views += [node.detail.view for node in walk(member) if node.function == "load"]
             elif name != "output":
                 views.append(member)
-        return views
+        return tuple(views)
 
     def members(self) -> Iterator[tuple[str, Any]]:
         members = ((field.name, getattr(self, field.name)) for field in fields(self))
-        return ((name, member) for name, member in members if isinstance(member, View | Expression))
+        return ((name, member) for name, member in members if isinstance(member, (View, Expression)))
 
 
 @dataclass(frozen=True, eq=False)

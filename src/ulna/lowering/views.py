@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ulna.forking import cached_property
 from ulna.graph import Dimension, Shape
 from ulna.graph.dimensions import minimum, product
 from ulna.graph.types import DType
@@ -49,7 +50,7 @@ class View:
 
     def __post_init__(self) -> None:
         # The stride of an axis of extent 1 means nothing; with one spelling, equal views compare equal.
-        strides = tuple(0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True))
+        strides = tuple([0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)])
         object.__setattr__(self, "strides", strides)
 
     @classmethod
@@ -63,7 +64,10 @@ class View:
 
     @classmethod
     def dense(cls, buffer: Buffer, shape: Sequence[Dimension], offset: Dimension = 0) -> View:
-        return cls(buffer, tuple(shape), tuple(product(shape[axis + 1 :]) for axis in range(len(shape))), offset)
+        strides: list[Dimension] = [1] * len(shape)
+        for axis in reversed(range(1, len(shape))):
+            strides[axis - 1] = shape[axis] * strides[axis]
+        return cls(buffer, tuple(shape), tuple(strides), offset)
 
     @property
     def dtype(self) -> DType:
@@ -73,7 +77,7 @@ class View:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def is_dense(self) -> bool:
         return self == View.dense(self.buffer, self.shape, self.offset)
 

@@ -58,15 +58,17 @@ class Value:
 
     def matched(self, *others: Number) -> list[Value]:
         """This and the others, as values with the same number of lanes."""
-        if len(others) == 1 and type(other := others[0]) is Value and other.lanes == self.lanes:
-            return [self, other]
-        values = [self, *(o if isinstance(o, Value) else self.function.constant(o, self.dtype) for o in others)]
-        lanes = max(value.lanes for value in values)
-        return [value.splat(lanes) for value in values]
+        values, lanes, are_alike = [self], self.lanes, True
+        for other in others:
+            values.append(value := other if isinstance(other, Value) else self.function.constant(other, self.dtype))
+            if value.lanes != lanes:
+                lanes, are_alike = max(lanes, value.lanes), False
+        return values if are_alike else [value.splat(lanes) for value in values]
 
     def _binary(self, opcode: str, other: Number, dtype: DType | None = None) -> Value:
         left, right = self.matched(other)
-        return left._emit(f"{opcode} {left}, {right.name}", dtype)
+        instruction = f"{opcode} {left.type} {left.name}, {right.name}"
+        return self.function.value(instruction, self.dtype if dtype is None else dtype, left.lanes)
 
     def __add__(self, other: Number) -> Value:
         return self if isinstance(other, int) and other == 0 else self._binary(self._pick("fadd", "add"), other)
@@ -161,7 +163,7 @@ class Value:
         dtype = np.dtype(to)
         if dtype == BOOL and self.dtype != BOOL:
             return self.differs(0)
-        if type_name(dtype) == type_name(self.dtype):
+        if type_name(dtype, self.lanes) == self.type:
             return Value(self.function, self.name, dtype, self.lanes)
         widens = self.dtype == BOOL or dtype.itemsize > self.dtype.itemsize
         if is_real(dtype):
@@ -193,19 +195,24 @@ class Value:
 
     def shuffle(self, order: Sequence[int], other: Value | None = None) -> Value:
         """Lanes by number, counting on into `other`."""
-        order = [int(index) for index in order]
+        order = list(map(int, order))
         if order == list(range(self.lanes)):
             return self
         if self.lanes == 1:
             return self.function.gather([other if index and other else self for index in order])
         if len(order) == 1 and order[0] < self.lanes:
             return self.lane(order[0])
-        mask = f"<{len(order)} x i32> <{', '.join(f'i32 {index}' for index in order)}>"
+        mask = _mask(tuple(order))
         return self._emit(f"shufflevector {self}, {other or f'{self.type} poison'}, {mask}", lanes=len(order))
 
     def resize(self, lanes: int) -> Value:
         """The first lanes, followed by copies of the last if more are wanted."""
-        return self.shuffle([min(index, self.lanes - 1) for index in range(lanes)])
+        return self.shuffle([*range(min(lanes, self.lanes)), *[self.lanes - 1] * (lanes - self.lanes)])
+
+
+@functools.lru_cache(maxsize=256)
+def _mask(order: tuple[int, ...]) -> str:
+    return f"<{len(order)} x i32> <{', '.join(f'i32 {index}' for index in order)}>"
 
 
 def concatenate(values: Sequence[Value]) -> Value:
@@ -223,7 +230,7 @@ def smaller(left: Index, right: Index) -> Index:
     return right.minimum(left) if isinstance(right, Value) else min(left, right)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Pointer:
     """The address of elements of `dtype`, which need no alignment. Offsets count elements."""
 
@@ -238,7 +245,7 @@ class Pointer:
         if isinstance(offset, int) and offset == 0:
             return self
         index = offset if isinstance(offset, Value) else f"i64 {offset}"
-        return self.function.pointer(f"getelementptr i{8 * self.dtype.itemsize}, {self}, {index}", self.dtype)
+        return self.function.pointer(f"getelementptr i{8 * self.dtype.itemsize}, ptr {self.name}, {index}", self.dtype)
 
     def to(self, dtype: DTypeLike) -> Pointer:
         return Pointer(self.function, self.name, np.dtype(dtype))
@@ -321,7 +328,9 @@ class Function:
         return Value(self, name, dtype, lanes)
 
     def pointer(self, instruction: str, dtype: DType) -> Pointer:
-        return Pointer(self, self.value(instruction, dtype).name, dtype)
+        self._count += 1
+        self._lines.append(f"%v{self._count} = {instruction}")
+        return Pointer(self, f"%v{self._count}", dtype)
 
     def constant(self, number: Any, to: DTypeLike, lanes: int = 1) -> Value:
         dtype = np.dtype(to)

@@ -291,10 +291,14 @@ class Subgraph:
         self.inputs: list[int] = _vector(table, "Inputs")
         self.outputs: list[int] = _vector(table, "Outputs")
         self._require_tensors([*self.inputs, *self.outputs])
-        count = table.OperatorsLength()
-        require(4 * count <= len(file.data), "the .tflite file is damaged or cut short")
-        limits.NODES.check(count, "the model has {} nodes")
-        self.layers = [self._layer(position) for position in range(count)]
+
+    @cached_property
+    def layers(self) -> list[Layer[int]]:
+        with reading():
+            count = self._table.OperatorsLength()
+            require(4 * count <= len(self.file.data), "the .tflite file is damaged or cut short")
+            limits.NODES.check(count, "the model has {} nodes")
+            return [self._layer(position) for position in range(count)]
 
     def _layer(self, position: int) -> Layer[int]:
         table = self._table.Operators(position)
