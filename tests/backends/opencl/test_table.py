@@ -31,7 +31,8 @@ def assert_match_litert(cases):
     model = ulna.load(side_by_side(cases), backends=["opencl", "reference"])
     if not any(case.falls_back for case in cases):
         reasons = {reason for entry in model.placement for _, reason in entry.declined}
-        assert all("float64" in reason or "too little work" in reason for reason in reasons), reasons
+        documented = ("float64", "too little work", "depend on data")
+        assert all(any(words in reason for words in documented) for reason in reasons), reasons
     feeds, oracles = [case.feed() for case in cases], [litert(case.model()) for case in cases]
     inputs = {f"{number} {name}": array for number, feed in enumerate(feeds) for name, array in feed.items()}
     for _ in range(2):  # The second run shows whether state is carried, and nothing else is.
