@@ -52,9 +52,8 @@ def main():
 
     peak = bandwidth()
     print(f"One core reads {peak / 1e9:.1f} GB/s.\n")
-    print(
-        "| Prompt | Its tokens a second | Tokens a second after it | GB/s | Share of the bandwidth |\n|--:|--:|--:|--:|--:|"
-    )
+    print("| Prompt | Its tokens a second | Tokens a second after it | GB/s | Share of the bandwidth |")
+    print("|--:|--:|--:|--:|--:|")
     for context in arguments.contexts:
         prompt = step(0, context, empty)
         token = np.median([step(end, end + 1, {}) for end in range(context, context + TOKENS)])

@@ -1,6 +1,6 @@
 """Time ONNX models beside ONNX Runtime on inputs whose sizes keep changing, as an application's do.
 
-What a stream is follows from the model's inputs. A decoder gets three prompts and the tokens after each. An open picture
+A stream follows from the model's inputs. A decoder gets three prompts and the tokens after each. An open picture
 gets another height and width each time, and any other open axis another length. Inputs start from the arrays in
 NAME.npz beside the model, if there is one. Write MODEL@14 for a picture whose sides must be multiples of 14.
 """
