@@ -112,7 +112,7 @@ class Symbolic(Record):
         return self * -1
 
     def __sub__(self, other: Dimension) -> Dimension:
-        return self + -other
+        return 0 if other is self else self + -other
 
     def __rsub__(self, other: Dimension) -> Dimension:
         return -self + other

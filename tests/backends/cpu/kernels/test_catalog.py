@@ -8,9 +8,10 @@ import pytest
 from ulna.backends.cpu import targets
 from ulna.backends.cpu.kernels import catalog
 from ulna.backends.cpu.kernels.dispatch import emit_kernel
+from ulna.backends.cpu.kernels.kernel import Location
 from ulna.backends.cpu.recipes import recipes_for
 from ulna.graph.dimensions import symbol
-from ulna.lowering.expression import load, result
+from ulna.lowering.expression import check, literal, load, result
 from ulna.lowering.primitives import Map, Reduce
 from ulna.lowering.views import View
 from ulna.runtime.abi import kernel_name
@@ -30,6 +31,11 @@ def reduced(combiner, length=N):
     return Reduce(View.allocate(FLOAT32, (4,)), result(FLOAT32), load(source), (length,), combiner)
 
 
+def checked(first, second):
+    x = load(View.allocate(FLOAT32, (N,)))
+    return Map(View.allocate(FLOAT32, (N,)), check(x < 1, check(x > 0, x, first), second))
+
+
 def test_every_call_is_what_emitting_gives():
     primitives = [
         *(scaled_sum(*sizes) for sizes in itertools.product((M, N, 2 * M, N // 2, 5), repeat=2)),
@@ -39,6 +45,7 @@ def test_every_call_is_what_emitting_gives():
             for one_source in (False, True)
         ),
         *(scaled_sum(factor=factor) for factor in (0.0, -0.0, np.nan)),
+        *(checked(*messages) for messages in ("ab", "ba", "cd", "aa")),
         *(reduced(combiner, length) for combiner in ("add", "maximum") for length in (M, N)),
     ]
     kernels = catalog.Catalog(RECIPES, lambda name, kernel: None)
@@ -55,3 +62,12 @@ def test_other_buffers_offsets_and_symbols_emit_nothing(twin, monkeypatch):
     first = kernels.call(scaled_sum(), by_rows=False)
     monkeypatch.delattr(catalog, "emit_kernel")
     assert kernels.call(twin, by_rows=False).kernel == first.kernel
+
+
+def test_fills_with_different_integers_share_a_kernel():
+    kernels = catalog.Catalog(RECIPES, lambda name, kernel: None)
+    for label in (1, 2, 2**40):
+        call = kernels.call(Map(View.allocate(np.dtype(np.int64), (N,)), literal(label, np.int64)), by_rows=False)
+        buffers = [argument.buffer for argument in call.arguments if isinstance(argument, Location)]
+        assert [buffer.data.item() for buffer in buffers if buffer.data is not None] == [label]
+    assert len(kernels.kernels) == 1

@@ -14,7 +14,7 @@ from ulna.graph import Dimension, Symbolic
 from ulna.graph.dimensions import Factor, substitute, symbol
 from ulna.lowering.expression import Access, Expression, walk
 from ulna.lowering.primitives import Contraction, Primitive
-from ulna.lowering.views import Buffer, View
+from ulna.lowering.views import Buffer, Role, View
 from ulna.runtime.abi import kernel_name
 
 
@@ -59,27 +59,30 @@ class _Form:
     """All that an emitter may know of a primitive.
 
     That leaves out what a kernel gets as arguments: its buffers' contents, where in each buffer the first view starts,
-    and which sizes its symbols stand for.
+    which sizes its symbols stand for, and the messages of its checks. Of a buffer's size, it has only a constant's.
     """
 
     def __init__(self, primitive: Primitive) -> None:
         self._starts: dict[Buffer, tuple[int, Dimension]] = {}
         """For each buffer its number, and the offset of its first view."""
         self._symbols: dict[str, int] = {}
+        self._messages: dict[str, int] = {}
         self._nodes: dict[Expression, int] = {}
         self.key = (type(primitive), *[self._of(getattr(primitive, field.name)) for field in fields(primitive)])
 
     def adopt(self, other: _Form, call: Call) -> Call:
         """The call of a primitive with an equal key, moved to this one's operands and sizes."""
-        buffers = list(self._starts)
+        buffers, messages = list(self._starts), dict(zip(other._messages, self._messages, strict=True))
         sizes = {old: symbol(new) for old, new in zip(other._symbols, self._symbols, strict=True) if old != new}
 
         def renamed(dimension: Dimension) -> Dimension:
             return substitute(dimension, sizes) if sizes else dimension
 
         def moved(argument: Argument) -> Argument:
+            if isinstance(argument, Problem):
+                return Problem(messages.get(argument.message, argument.message))
             if not isinstance(argument, Location):
-                return argument if isinstance(argument, Problem) else renamed(argument)
+                return renamed(argument)
             if argument.buffer not in other._starts:  # A table of the kernel's own.
                 return Location(argument.buffer, renamed(argument.offset))
             number, start = other._starts[argument.buffer]
@@ -102,7 +105,8 @@ class _Form:
                 return item.kind, self._of(item.operands)
             case View(buffer=buffer):
                 number, start = self._starts.setdefault(buffer, (len(self._starts), item.offset))
-                geometry = (buffer.size, item.offset - start, *item.shape, *item.strides)
+                size = buffer.size if buffer.role is Role.CONSTANT else None
+                geometry = (size, item.offset - start, *item.shape, *item.strides)
                 return number, buffer.dtype, buffer.role, self._of(geometry)
             case Access():
                 return self._of((item.view, item.extents, item.steps))
@@ -117,5 +121,9 @@ class _Form:
         for node in walk(root):
             if node not in nodes:
                 nodes[node], operands = len(nodes), tuple([nodes[argument] for argument in node.arguments])
-                described.append((node.function, node.dtype, operands, self._of(node.detail), node.known_range))
+                if node.function == "check":
+                    detail: Hashable = self._messages.setdefault(node.detail, len(self._messages))
+                else:
+                    detail = self._of(node.detail)
+                described.append((node.function, node.dtype, operands, detail, node.known_range))
         return nodes[root], tuple(described)

@@ -20,6 +20,7 @@ from ulna.backends.cpu.kernels.nest import (
 )
 from ulna.backends.cpu.kernels.render import Position, Renderer
 from ulna.backends.cpu.kernels.strided import is_short, is_unit, load_transposed, store_interleaved
+from ulna.graph import Shape
 from ulna.graph.dimensions import bounds, product
 from ulna.lowering.axes import Axis
 from ulna.lowering.expression import Access, Expression, rebuild, walk
@@ -36,10 +37,12 @@ def emit_map(kernel: Kernel, primitive: Map, *, by_rows: bool) -> Extent:
     """With `by_rows`, the kernel's rows are the indices of axis 1."""
     output, expression = primitive.output, primitive.expression
     if not output.rank:  # Such as the product of two scales, which each dynamically quantized layer has.
-        expression = rebuild(expression, _as_argument)
+        expression = rebuild(expression, lambda node: _as_argument(node, ()) if node.dtype == np.float32 else node)
+    elif expression.dtype.kind in "iu":  # A detector fills its list of labels a class at a time.
+        expression = _as_argument(expression, output.shape)
     axes = loop_axes(output.shape, 0, [output], [expression], by_rows)
     nest = Nest(kernel, axes, lanes_for(kernel, axes[-1].extent, [expression]))
-    operations = product(output.shape) * operation_count(expression)
+    operations = product(output.shape) * operation_count(primitive.expression)
     if _interleaves(primitive, axes[by_rows:]):
         nest = Nest(kernel, axes[:-1], fitted(kernel.recipes.lanes, axes[-2].extent))
         _emit_interleaving(nest, primitive, axes[-1])
@@ -56,11 +59,11 @@ def emit_map(kernel: Kernel, primitive: Map, *, by_rows: bool) -> Extent:
     return nest.extent(operations, "map")
 
 
-def _as_argument(node: Expression) -> Expression:
-    """A float as a load, so that maps which differ only in their numbers share a kernel."""
-    if node.function != "literal" or node.dtype != np.float32:
+def _as_argument(node: Expression, shape: Shape) -> Expression:
+    """A literal as a load, so that maps which differ only in their numbers share a kernel."""
+    if node.function != "literal":
         return node
-    return Expression("load", node.dtype, (), Access(View.of_array(np.array(node.detail, node.dtype))))
+    return Expression("load", node.dtype, (), Access(View.of_array(np.array(node.detail, node.dtype)).broadcast(shape)))
 
 
 def _interleaves(primitive: Map, axes: Sequence[Axis]) -> bool:
