@@ -207,7 +207,7 @@ def _peculiar_literals(nodes: Sequence[Expression]) -> list[Expression]:
     """Those that may differ from layer to layer, and from whose values LLVM would gain nothing."""
 
     def is_peculiar(user: Expression, number: float) -> bool:
-        if user.dtype.kind == "f":
+        if user.dtype.kind not in "iu":
             return user.dtype == np.float32 and math.isfinite(number) and number % 0.5 != 0
         if user.function in ("minimum", "maximum"):
             return number not in _LIMITS
