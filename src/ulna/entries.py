@@ -52,7 +52,13 @@ class Entry:
         return found if found and self._digests(found.item[1]) == found.item[1] else None
 
     def build(self) -> artifact.Artifact:
-        built = self._compile()
+        is_collecting = gc.isenabled()
+        gc.disable()  # Nearly all that is made lives to the end, and searching it takes up to a sixth of the time.
+        try:
+            built = self._compile()
+        finally:
+            if is_collecting:
+                gc.enable()
         if len(built.constants) > _LARGE_BYTES:
             gc.collect()  # A graph has cycles, through which it would hold the source's pages during the first runs.
         return built
