@@ -55,7 +55,7 @@ def content_digest(*paths: str | os.PathLike[str]) -> str:
     coarse, so the stamp of a file that has just changed is not trusted.
     """
     stamps = list(map(system.file_stamp, paths))
-    memo = folder() / _STAMPS / hashlib.sha256(repr(stamps).encode()).hexdigest()[:40]
+    memo = folder() / _STAMPS / hashlib.sha256(repr(list(map(tuple, stamps))).encode()).hexdigest()[:40]
     with contextlib.suppress(OSError):
         if _is_in_use() and system.is_private(memo.stat()) and len(known := memo.read_bytes()) == 32:
             return known.hex()
@@ -230,8 +230,11 @@ def _warn_of(path: Path) -> None:
 @functools.cache
 def _code_version() -> str:
     """Changes whenever a source file does, so that an edited checkout never meets its own stale code."""
-    sources = []
-    for root, inner, names in os.walk(Path(__file__).parent):
-        inner[:] = [name for name in inner if name != "__pycache__"]
-        sources += [f"{root}/{name}" for name in names if name.endswith(".py")]
+    sources, folders = [], [os.path.dirname(__file__)]
+    for parent in folders:
+        for name in os.listdir(parent):
+            if name.endswith(".py"):
+                sources.append(f"{parent}/{name}")
+            elif name != "__pycache__" and os.path.isdir(inner := f"{parent}/{name}"):
+                folders.append(inner)
     return content_digest(*sorted(sources))

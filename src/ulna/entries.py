@@ -7,15 +7,13 @@ import gc
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ulna import cache, limits, system
 from ulna.backends import Backend
 from ulna.errors import ModelError
 from ulna.runtime import artifact
 
-if TYPE_CHECKING:
-    pass
 _LARGE_BYTES = 16 << 20
 
 

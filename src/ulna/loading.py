@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import ulna
 from ulna import cache
 from ulna.backends import Backend
 from ulna.compiler.stages import StoredGraph
 from ulna.entries import Entry
 from ulna.errors import Error, InputError, ModelError, logger
-from ulna.graph import Graph
 from ulna.guard import guarded
 from ulna.options import backends_for, checked_carry, checked_names, checked_shapes, checked_signature
 from ulna.origin import ModelFile
@@ -24,7 +23,7 @@ from ulna.runtime.options import checked_seed
 from ulna.runtime.pipeline import Host, Runner
 
 if TYPE_CHECKING:
-    pass
+    from ulna.graph import Graph
 
 
 @guarded("load")
@@ -80,8 +79,7 @@ def load(
     return Model(compiled, host, Origin(held, options, chosen), seed)
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(NamedTuple):
     """What a model was loaded from, and with which options. That is all that its pickle holds."""
 
     held: ModelFile | bytes | Graph
@@ -96,7 +94,7 @@ class Origin:
     def reduce(self) -> tuple[Any, ...]:
         """A file travels as its content, since the receiver may be another machine. One of several cannot."""
         source: Any = self.source
-        if isinstance(source, Graph):  # Pickling its nodes would recurse as deep as the network is.
+        if _is_graph(source):  # Pickling its nodes would recurse as deep as the network is.
             source = StoredGraph(source).stored_fields()
         elif isinstance(source, Path) and isinstance(self.held, ModelFile) and not self.held.reads_others:
             source = source.read_bytes()
@@ -138,7 +136,7 @@ def load_graph(key: str, read: Callable[[], Graph], backends: Sequence[Backend])
 def _compiled(
     source: Any, options: Mapping[str, Any], backends: Sequence[Backend]
 ) -> tuple[CompiledModel, Host, ModelFile | bytes | Graph]:
-    if isinstance(source, Graph):
+    if _is_graph(source):
         from ulna.compiler.intermediates import with_extra_outputs
         from ulna.compiler.models import Network
         from ulna.compiler.sources import fix_shapes
@@ -155,6 +153,11 @@ def _compiled(
     )
     file = ModelFile(entry.path, entry.stamp, reads_others=bool(others), keep_open=bool(may_refit))
     return compiled, host_for(backends, constants), file
+
+
+def _is_graph(source: object) -> bool:
+    """A load from the cache imports no more than it needs, and that leaves out the graph's classes."""
+    return not isinstance(source, str | os.PathLike | bytes) and isinstance(source, ulna.Graph)
 
 
 def _start_graph(graph: Graph, host: Host) -> Runner:

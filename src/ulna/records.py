@@ -10,18 +10,24 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
 from ulna.registry import Registry
 
-Array = NDArray[Any]
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+Array = np.ndarray[Any, np.dtype[Any]]
 
 
 class Record:
-    """A dataclass that can be saved. Its name and its fields' names are part of the stored format."""
+    """A dataclass that can be saved. Its name and its fields' names are part of the stored format.
+
+    Every method that `dataclass` generates adds to a start, so the records of a compiled model ask for no more than
+    `__init__`. They are never changed all the same.
+    """
 
     classes: ClassVar[Registry[str, type[Record]]] = Registry()
 

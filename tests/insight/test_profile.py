@@ -19,7 +19,8 @@ from support.explained_models import (
     running_total,
 )
 from ulna.backends.cpu import ir, llvm, targets
-from ulna.backends.reference import ReferenceBackend, ReferenceProgram
+from ulna.backends.evaluating import ReferenceProgram
+from ulna.backends.reference import ReferenceBackend
 from ulna.insight import peak
 from ulna.insight.profiling import elapsed_shares
 from ulna.insight.recording import Event

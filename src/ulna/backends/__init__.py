@@ -5,12 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from ulna.errors import Error
-from ulna.graph import Graph, Node
 from ulna.graph.dimensions import Sizes
 from ulna.records import Array, Record
+
+if TYPE_CHECKING:
+    from ulna.graph import Graph, Node
 
 TUNING_LEVELS = ("off", "rapid", "normal", "exhaustive")
 

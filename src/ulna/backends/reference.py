@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from ulna.backends import Backend, Program, Support
-from ulna.errors import InputError, ModelError, contained
-from ulna.graph import Graph, Node
-from ulna.graph.dimensions import Sizes
-from ulna.graph.evaluate import evaluate
-from ulna.graph.footprint import check_limits
-from ulna.graph.rewrite import specialize
-from ulna.records import Array
+
+if TYPE_CHECKING:
+    from ulna.graph import Graph, Node
 
 
 class ReferenceBackend(Backend):
@@ -23,21 +17,6 @@ class ReferenceBackend(Backend):
         return Support()
 
     def compile(self, graph: Graph) -> Program:
+        from ulna.backends.evaluating import ReferenceProgram  # A load from the cache seldom needs it.
+
         return ReferenceProgram(graph)
-
-
-class ReferenceProgram(Program):
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-
-    def run(self, inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
-        with contained("run"):
-            graph = self._specialized(sizes) if sizes else self.graph
-            return [np.array(array, order="C") for array in evaluate(graph, inputs)]
-
-    def _specialized(self, sizes: Sizes) -> Graph:
-        try:
-            check_limits(graph := specialize(self.graph, sizes))
-        except ModelError as error:
-            raise InputError(f"the model does not take inputs of these sizes: {error}") from error
-        return graph

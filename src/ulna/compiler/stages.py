@@ -5,21 +5,22 @@ from __future__ import annotations
 import importlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from ulna.backends import Program
 from ulna.errors import InputError, ModelError
 from ulna.forking import cached_property
-from ulna.graph import Graph, Node, Value
 from ulna.graph.dimensions import Sizes, substitute
-from ulna.graph.rewrite import specialize
 from ulna.guard import guarded
 from ulna.records import Array, Record, decode, encode
 from ulna.runtime.pipeline import Host, Pipeline, Runner, Work
 from ulna.runtime.variants import Variants
+
+if TYPE_CHECKING:
+    from ulna.graph import Graph, Node, Value
 
 
 class StoredGraph(Record):
@@ -42,7 +43,7 @@ class StoredGraph(Record):
         return cls(None, **fields)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Delegated(Work):
     """A partition on a backend other than `cpu`."""
 
@@ -51,7 +52,7 @@ class Delegated(Work):
     subgraph: StoredGraph | None
     """Stored only if the program cannot be."""
     symbols: tuple[str, ...]
-    program: Program | None = field(default=None, repr=False)
+    program: Program | None = None
 
     def stored_fields(self) -> dict[str, Any]:
         return super().stored_fields() | {"program": None, "subgraph": None if self.saved else self.subgraph}
@@ -66,7 +67,7 @@ class Delegated(Work):
         return lambda inputs, sizes: program.run(inputs, {name: sizes[name] for name in self.symbols})
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Hosted(Work):
     """A branch or loop that cannot be native, since some layers inside it are not. Each subgraph has a pipeline."""
 
@@ -89,7 +90,7 @@ class Hosted(Work):
         return run
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Late(Work):
     """Layers that compile only for known sizes, or that their importer put off until it could see their inputs."""
 
@@ -110,6 +111,7 @@ class Late(Work):
 
     @guarded("compile")
     def _compile(self, inputs: Sequence[Array], sizes: Sizes, host: Host) -> tuple[Runner, Sequence[int]]:
+        from ulna.graph.rewrite import specialize
         from ulna.ops.control import Deferred
 
         assert host.compile
@@ -131,6 +133,7 @@ def _translated(graph: Graph, inputs: Sequence[Array]) -> tuple[Graph, list[int]
     """What a `Deferred` node stands for, and the inputs whose values its importer looked at."""
     from ulna import formats
     from ulna.formats.translation import Probe
+    from ulna.graph import Graph
 
     (node,) = graph.nodes
     probes = [

@@ -76,7 +76,7 @@ class Factor(Record):
 Product: TypeAlias = tuple[Factor, ...]
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Symbolic(Record):
     """A sum of products in a canonical order. Never a plain number: arithmetic returns an `int` for those."""
 

@@ -6,15 +6,17 @@ import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
 
 from ulna.errors import ModelError
 from ulna.forking import cached_property
 from ulna.graph.dimensions import Dimension, Shape, Symbolic, assume_at_least, assume_equal, product
 from ulna.records import Array, Record, as_dtype
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
 
 DType: TypeAlias = np.dtype[Any]
 
@@ -41,7 +43,7 @@ def round_half_away(values: Array) -> Array:
         return whole + np.copysign(np.abs(values - whole) >= 0.5, values).astype(values.dtype)
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, repr=False)
 class Quantization(Record):
     """real = scale * (code - zero point), with one pair for the tensor or one for each index of `axis`."""
 

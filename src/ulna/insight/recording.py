@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulna.backends.reference import ReferenceProgram
+from ulna.backends.evaluating import ReferenceProgram
 from ulna.compiler.models import Network
 from ulna.compiler.partition import all_nodes, sources
 from ulna.compiler.stages import Delegated

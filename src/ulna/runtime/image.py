@@ -11,7 +11,7 @@ from ulna import system
 from ulna.records import Array, Record
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Image(Record):
     """Code that runs at the start of any page."""
 

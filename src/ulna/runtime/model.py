@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _NO_SIZES: dict[str, int] = {}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class CompiledModel(Record):
     """All that a `Model` is made from, but for the constants of its native code."""
 

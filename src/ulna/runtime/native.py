@@ -18,7 +18,7 @@ from ulna.runtime.image import Image, Library
 from ulna.runtime.pipeline import Host, Runner, Work
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class NativeProgram(Record):
     code: Array
     registers: Array
@@ -27,7 +27,7 @@ class NativeProgram(Record):
     """Whether it ever has work for a second thread."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class NativePlan(Work):
     """A compiled graph as data. It depends on neither the sizes nor the number of threads."""
 

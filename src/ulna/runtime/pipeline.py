@@ -52,7 +52,7 @@ class Work(Record):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Stage(Record):
     work: Work
     inputs: tuple[int, ...]
@@ -61,7 +61,7 @@ class Stage(Record):
     """Empty if no later stage needs the sizes that they show."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Pipeline(Record):
     """Inert data, as an artifact holds it. The first slots are the graph's arguments, then its constants."""
 

@@ -12,7 +12,7 @@ from ulna.records import Array, Record
 from ulna.runtime.specs import TensorSpec
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Carried(Record):
     """An input that an output feeds."""
 
@@ -23,7 +23,7 @@ class Carried(Record):
     """Along which it is a store with room to spare. The next state's first extent then says how much is filled."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class StateLayout(Record):
     initial: tuple[Array, ...] = ()
     entropy: tuple[int, ...] = ()

@@ -8,11 +8,11 @@ from ulna import system
 from ulna.backends import Backend, Program, Support
 from ulna.errors import UnsupportedError
 from ulna.forking import cached_property
-from ulna.graph import Graph, Node
 from ulna.graph.dimensions import UndecidableError
 
 if TYPE_CHECKING:
     from ulna.backends.cpu.targets import Target
+    from ulna.graph import Graph, Node
     from ulna.lowering.routine import Routine
     from ulna.runtime.artifact import ConstantPool
     from ulna.runtime.native import NativePlan
