@@ -130,11 +130,11 @@ def test_an_embedding_of_bytes_is_not_expanded():
 
 @pytest.mark.parametrize("is_tied", [True, False])
 def test_a_tied_embedding_shares_the_layout_of_its_product(is_tied):
-    table = noise(1001, 72)
+    table = noise(1101, 72)
     head = table.T.copy()
     head[-1, -1] += not is_tied
     model = build("int64[n] i", "e = Gather(t, i) y = MatMul(e, h)", t=table / 4, h=head / 4)
-    assert_matches(model, {"i": [1000]}, {"i": [3, -1, 0, 5, 5, 6, 7]}, backends=["cpu"])
+    assert_matches(model, {"i": [1100]}, {"i": [2, 7]}, {"i": [3, -1, 0, 5, 5, 6, 7]}, backends=["cpu"])
     assert layers(model) == (["BlockGather", "BlockDense"] if is_tied else ["Gather", "Dense"])
 
 

@@ -129,7 +129,9 @@ class CallWriter:
         size, extent, feed = self.size, step.extent, step.writes
         # Each tile of pixels reads all of a call's weights, so those must fit the cache.
         at_once = extent.panels * self.cache_bytes // 4 // extent.weight_bytes if extent.weight_bytes else extent.panels
-        fields = [size.product(step.primitive.output.shape), size(extent.rows), extent.panels, max(at_once, 1)]
+        streamed = (extent.streamed_rows + 1 - size(extent.rows)) * extent.panels if extent.streamed_rows else 0
+        panels = most(streamed, max(at_once, 1))
+        fields = [size.product(step.primitive.output.shape), size(extent.rows), extent.panels, panels]
         if feed:
             geometry = feed.pitch, feed.top, feed.bottom, feed.left, feed.width, feed.fill, feed.stride, feed.span
             fields += [self.arena.places[feed.buffer].offset if start is None else start, *map(size, geometry)]

@@ -2,7 +2,7 @@
 
 One row is bound by memory: its weights are streamed, and unpacked in registers. Many rows are bound by arithmetic:
 a chunk of a panel is unpacked once, onto the stack, and every tile of rows reads it from the level 1 cache.
-The kernel chooses for each tile, so it needs to know nothing of the number of rows.
+If the number of rows is open, the kernel has both forms.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ BAND_ROWS = 96
 CHUNK_BYTES = 18 << 10
 """The most unpacked weights. A tile's inputs and totals need the rest of the level 1 cache."""
 STREAMED_ROWS = 2
-"""A tile of at most this many rows takes them one at a time, from the packed weights."""
+"""At most this many rows are taken one at a time, from the packed weights."""
 PREFETCH_ROWS = 24
 """The next chunk has been fetched by the time that this many rows have met the present one."""
 MEMORY_BYTES_PER_CYCLE = 6
@@ -105,13 +105,15 @@ class _Product(ABC):
 
     def emit(self) -> Extent:
         kernel, primitive, (rows, outputs) = self.kernel, self.primitive, self.primitive.output.shape
-        self.has_tiles = not isinstance(rows, int) or rows > STREAMED_ROWS
-        with (
-            kernel.loop(kernel.first_row, kernel.end_row, BAND_ROWS) as band,
-            kernel.loop(kernel.first_panel, kernel.end_panel) as panel,
-            kernel.loop(0, self.runs, self.chunk) as start,
-        ):
-            self._band(band, kernel.end_row.minimum(band + BAND_ROWS), panel, start)
+        if not isinstance(rows, int):
+            with kernel.when(kernel.size(rows) <= STREAMED_ROWS):
+                self._stream_all()
+            with kernel.when(kernel.size(rows) > STREAMED_ROWS):
+                self._tile_all()
+        elif rows <= STREAMED_ROWS:
+            self._stream_all()
+        else:
+            self._tile_all()
         views = filter(None, (primitive.words, primitive.scales, primitive.zero_points))
         weight_bytes = sum(int(view.buffer.size) * view.dtype.itemsize for view in views)
         arithmetic = ceiling_divide(rows * outputs * self.blocks.depth, self.products_per_cycle)
@@ -122,33 +124,64 @@ class _Product(ABC):
             grain=self.height,
             panels=int(primitive.words.shape[0]),
             weight_bytes=weight_bytes,
+            streamed_rows=STREAMED_ROWS,
         )
+
+    def _stream_all(self) -> None:
+        """The panels form stretches, which are read side by side: a core gets up to half as much again from memory so.
+
+        Codes that need unpacking keep the core from running far ahead, so those are also prefetched.
+        """
+        kernel, first_panel, end_panel = self.kernel, self.kernel.first_panel, self.kernel.end_panel
+        is_packed = self.blocks.bits < 32
+        streams = 2 if is_packed else 4
+        stretch = (end_panel - first_panel + (streams - 1)) // streams
+
+        @contextlib.contextmanager
+        def abreast(leader: Index) -> Iterator[tuple[Index, Index, Pointer]]:
+            with (
+                kernel.loop(0, streams) as stream,
+                kernel.when((panel := stretch * stream + leader) < end_panel),
+                kernel.loop(kernel.first_row, kernel.end_row) as row,
+            ):
+                yield panel, row, self.totals + (row * streams + stream) * PANEL
+
+        with kernel.loop(first_panel, first_panel + stretch) as leader:
+            with abreast(leader) as (_, _, totals):
+                totals.store(kernel.constant(0, np.float32, PANEL))
+            with kernel.loop(0, self.runs) as number, abreast(leader) as (panel, row, totals):
+                if is_packed:
+                    self._fetch_ahead(panel, number)
+                self.stream(panel, number, self._row(row), totals)
+            with abreast(leader) as (panel, row, totals):
+                self._finish(row, panel, totals)
+
+    def _tile_all(self) -> None:
+        kernel = self.kernel
+        with (
+            kernel.loop(kernel.first_row, kernel.end_row, BAND_ROWS) as band,
+            kernel.loop(kernel.first_panel, kernel.end_panel) as panel,
+            kernel.loop(0, self.runs, self.chunk) as start,
+        ):
+            self._band(band, kernel.end_row.minimum(band + BAND_ROWS), panel, start)
 
     def _band(self, band: Index, end: Value, panel: Index, start: Index) -> None:
         """One chunk of one panel, for a band of rows."""
         kernel, width = self.kernel, self.vectors * self.lanes
         chunk = start, smaller(start + self.chunk, self.runs)
-        if self.has_tiles:
-            self.ahead.value = kernel.index(0)
-            with kernel.when(end - band > STREAMED_ROWS), kernel.loop(*chunk) as number:
-                self._fetch_parameters(panel, number, self.chunk)
-                with kernel.loop(0, PANEL, width) as first:
-                    self.unpack(panel, number, first, self.unpacked_at(first, number - start))
+        self.ahead.value = kernel.index(0)
+        with kernel.loop(*chunk) as number:
+            self._fetch_parameters(panel, number, self.chunk)
+            with kernel.loop(0, PANEL, width) as first:
+                self.unpack(panel, number, first, self.unpacked_at(first, number - start))
         with kernel.loop(band, end, self.height) as top:
             bottom, totals = end.minimum(top + self.height), self.totals + (top - band) * PANEL
             with kernel.when(kernel.index(start).equals(0)), kernel.loop(0, self.height * PANEL, PANEL) as at:
                 (totals + at).store(kernel.constant(0, np.float32, PANEL))
-            if self.has_tiles:
-                with kernel.when(bottom - top > STREAMED_ROWS):
-                    # A tile past the end repeats the last row.
-                    inputs = [self._row(smaller(top + row, end - 1)) for row in range(self.height)]
-                    with kernel.loop(0, PANEL, width) as first:
-                        self.multiply(panel, chunk, first, inputs, totals + first)
-            with kernel.when(bottom - top <= STREAMED_ROWS), kernel.loop(top, bottom) as row:
-                own, sums = self._row(row), totals + (row - top) * PANEL
-                with kernel.loop(*chunk) as number:
-                    self._fetch_ahead(panel, number)
-                    self.stream(panel, number, own, sums)
+            # A tile past the end repeats the last row.
+            inputs = [self._row(smaller(top + row, end - 1)) for row in range(self.height)]
+            with kernel.loop(0, PANEL, width) as first:
+                self.multiply(panel, chunk, first, inputs, totals + first)
             with kernel.when(kernel.index(chunk[1]).equals(self.runs)), kernel.loop(top, bottom) as row:
                 self._finish(row, panel, totals + (row - top) * PANEL)
 

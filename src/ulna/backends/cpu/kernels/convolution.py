@@ -195,7 +195,8 @@ class ConvolutionKernel:
         slack = self.corners.buffer.role is Role.TEMPORARY
         for starts, groups in self._stretches(corners):
             if len(sums) == self.dot.pixels and dense.may_be_one_row(self.primitive):
-                dense.fetch_ahead(weights + used.value, groups * group_size)
+                if self.dot.weight != np.float32:  # Floats run far enough ahead, and prefetching slows them.
+                    dense.fetch_ahead(weights + used.value, groups * group_size)
             elif prefetcher:
                 prefetcher.advance()
             self.panels.multiply(sums, starts, weights + used.value, groups, slack=slack)

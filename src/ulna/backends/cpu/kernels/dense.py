@@ -13,7 +13,7 @@ from ulna.backends.cpu.recipes.portable import Dot
 from ulna.lowering.primitives import Contraction
 from ulna.records import Array
 
-PREFETCH_BYTES = 3072
+PREFETCH_BYTES = 2048
 """How far ahead of a single row its weights are fetched. A processor's own prefetcher stops at the end of a page."""
 LINE_BYTES = 64
 _SEARCHED_AT_ONCE = 1 << 18

@@ -48,6 +48,8 @@ class Extent:
     grain: int = 1
     panels: int = 1
     weight_bytes: int = 0
+    streamed_rows: int = 0
+    """With no more rows than this the kernel reads each weight once, and is best given all its panels in one call."""
 
 
 class Kernel(Function):
