@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import os
 import re
 import time
+from _blake2 import blake2b  # What hashlib exports, without the OpenSSL that would add a tenth to a start.
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,12 +40,12 @@ def folder() -> Path:
 
 def key(*parts: str | memoryview) -> str:
     """A name for what `parts` determine, given this version of Ulna's own code."""
-    digest = hashlib.sha256()
+    digest = blake2b(digest_size=20)
     for part in (_code_version(), *parts):
         data = part.encode() if isinstance(part, str) else part
         digest.update(len(data).to_bytes(8, "little"))
         digest.update(data)
-    return digest.hexdigest()[:40]
+    return digest.hexdigest()
 
 
 def content_digest(*paths: str | os.PathLike[str]) -> str:
@@ -55,10 +55,12 @@ def content_digest(*paths: str | os.PathLike[str]) -> str:
     coarse, so the stamp of a file that has just changed is not trusted.
     """
     stamps = list(map(system.file_stamp, paths))
-    memo = folder() / _STAMPS / hashlib.sha256(repr(list(map(tuple, stamps))).encode()).hexdigest()[:40]
+    memo = folder() / _STAMPS / blake2b(repr(list(map(tuple, stamps))).encode(), digest_size=20).hexdigest()
     with contextlib.suppress(OSError):
         if _is_in_use() and system.is_private(memo.stat()) and len(known := memo.read_bytes()) == 32:
             return known.hex()
+    import hashlib
+
     is_settled = all(time.time() - max(stamp.changed, stamp.modified) / 1e9 > _FRESH_SECONDS for stamp in stamps)
     digest = hashlib.sha256()
     for path in paths:
@@ -72,6 +74,8 @@ def content_digest(*paths: str | os.PathLike[str]) -> str:
 
 def bytes_digest(data: bytes) -> str:
     """As `content_digest` of a file that holds them."""
+    import hashlib
+
     return hashlib.sha256(hashlib.sha256(data).digest()).hexdigest()
 
 
