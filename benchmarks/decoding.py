@@ -5,9 +5,12 @@ all of the cache once. The bandwidth is that of the fastest way in which NumPy r
 """
 
 import argparse
+import os
 import tempfile
 import time
 from pathlib import Path
+
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Before NumPy starts.
 
 import numpy as np
 from streams import examples
@@ -19,8 +22,9 @@ TOKENS = 64
 
 def bandwidth():
     """In bytes a second."""
-    block, times = np.ones(512 << 20, np.uint8), []
-    for read in (np.max, lambda data: np.bitwise_or.reduce(data.view(np.uint64))) * 3:
+    block, times = np.ones((512, 1 << 18), np.float32), []
+    # A product reads several rows side by side, which gets more from memory than one stream does.
+    for read in (np.max, lambda rows: rows @ rows[0]) * 5:
         start = time.perf_counter()
         read(block)
         times.append(time.perf_counter() - start)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import marshal
 import os
 import re
 import time
@@ -26,6 +27,8 @@ _USE_RESOLUTION_SECONDS = 3600
 _ABANDONED_SECONDS = 600
 _FRESH_SECONDS = 3
 """FAT keeps times to two seconds."""
+_NOT_COMPILER = {"__pycache__", "builder", "cli", "compute", "insight", "plugin", "quantization", "vision"}
+"""Folders whose code has no part in making an entry. Every start looks at each file of the others."""
 _STAMPS, _STAMP_NAME = "stamps", r"[0-9a-f]{40}|\.[0-9a-f]{40}\.[0-9a-f]+\.partial"
 _FILE_NAME = r"[0-9a-f]{40}\.plan|\.[0-9a-f]{40}\.plan\.[0-9a-f]+\.partial"
 
@@ -55,7 +58,7 @@ def content_digest(*paths: str | os.PathLike[str]) -> str:
     coarse, so the stamp of a file that has just changed is not trusted.
     """
     stamps = list(map(system.file_stamp, paths))
-    memo = folder() / _STAMPS / blake2b(repr(list(map(tuple, stamps))).encode(), digest_size=20).hexdigest()
+    memo = folder() / _STAMPS / blake2b(marshal.dumps(list(map(tuple, stamps)), 2), digest_size=20).hexdigest()
     with contextlib.suppress(OSError):
         if _is_in_use() and system.is_private(memo.stat()) and len(known := memo.read_bytes()) == 32:
             return known.hex()
@@ -233,12 +236,12 @@ def _warn_of(path: Path) -> None:
 
 @functools.cache
 def _code_version() -> str:
-    """Changes whenever a source file does, so that an edited checkout never meets its own stale code."""
+    """Changes whenever a source file of the compiler does, so that an edited checkout never meets stale code."""
     sources, folders = [], [os.path.dirname(__file__)]
     for parent in folders:
         for name in os.listdir(parent):
             if name.endswith(".py"):
                 sources.append(f"{parent}/{name}")
-            elif name != "__pycache__" and os.path.isdir(inner := f"{parent}/{name}"):
+            elif name not in _NOT_COMPILER and os.path.isdir(inner := f"{parent}/{name}"):
                 folders.append(inner)
     return content_digest(*sorted(sources))

@@ -260,7 +260,7 @@ CAST_TYPES = [
 
 def cast_by_hand(value, dtype, *, limited):
     if dtype.kind not in "iu":
-        return bool(value) if dtype.kind == "b" else float(dtype.type(value))
+        return bool(value) if dtype.kind == "b" else float(dtype.type(value if dtype.kind == "f" else float(value)))
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     if isinstance(value, float):
         return min(max(int(value + math.copysign(0.5, value) * limited), low), high)

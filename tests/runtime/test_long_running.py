@@ -161,6 +161,7 @@ class _Heap(ctypes.Structure):
 def resources():
     """Bytes that malloc has handed out, Python's own small blocks, mappings, threads and open files."""
     gc.collect()
+    sys._clear_type_cache()  # It keeps up to 4,096 names of attributes alive.
     heap = ctypes.CDLL(None).mallinfo2
     heap.restype = _Heap
     counts, process = heap().counts, Path("/proc/self")

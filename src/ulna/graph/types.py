@@ -164,6 +164,8 @@ FLOAT32 = Element(np.dtype(np.float32))
 
 @dataclass(frozen=True)
 class TensorType(Record):
+    """All that is known of a tensor without its values."""
+
     element: Element
     shape: Shape
 

@@ -20,6 +20,8 @@ from ulna.runtime.pipeline import Host, Runner, Work
 
 @dataclass(eq=False, repr=False)
 class NativeProgram(Record):
+    """What the native interpreter runs."""
+
     code: Array
     registers: Array
     """As the first run finds them."""

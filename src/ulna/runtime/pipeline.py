@@ -54,6 +54,8 @@ class Work(Record):
 
 @dataclass(eq=False, repr=False)
 class Stage(Record):
+    """A piece of work, with the slots that it reads and writes."""
+
     work: Work
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]

@@ -25,6 +25,8 @@ class Carried(Record):
 
 @dataclass(eq=False, repr=False)
 class StateLayout(Record):
+    """What a model keeps from one run to the next."""
+
     initial: tuple[Array, ...] = ()
     entropy: tuple[int, ...] = ()
     """The positions of the states that begin with random bits: see `State.is_entropy`."""
