@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from support import newer_x86
+from ulna.backends.cpu import selection, targets
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -23,6 +26,19 @@ def real_models():
     if not (folder := os.environ.get("ULNA_TEST_MODELS")):
         pytest.skip("set ULNA_TEST_MODELS to a folder of real models")
     return Path(folder)
+
+
+@pytest.fixture(params=["x86-64-v4-vnni", "x86-64-v4", "x86-64-v3-vnni"])
+def newer_processor(request, monkeypatch, tmp_path):
+    """Loads compile for an x86 processor that this one may not be, and run all the same."""
+    if reason := targets.obstacle(targets.named("x86-64-v3")):
+        pytest.skip(reason)
+    monkeypatch.setenv("ULNA_CACHE_DIR", str(tmp_path / "cache"))
+    newer_x86.pretend(monkeypatch, request.param)
+    monkeypatch.setattr(targets, "host", targets.host.__wrapped__)
+    assert selection.runnable("native").features == targets.named(request.param).features
+    yield
+    selection._trusted.cache_clear()
 
 
 @pytest.hookimpl(wrapper=True)

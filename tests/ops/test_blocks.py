@@ -97,6 +97,13 @@ def test_products_on_other_targets(target, tmp_path, thorough):
         assert_close(outputs["y"], subject.outputs["y"])
 
 
+def test_products_on_newer_x86(newer_processor, thorough):
+    for layer in LAYERS if thorough else LAYERS[:1]:
+        model = ulna.load(layer.graph(symbol("rows")), backends=["cpu"])
+        for x, expected in map(layer.sample, (1, 9)):
+            assert_close(model.run(x)["y"], expected)
+
+
 @pytest.mark.parametrize("layer", LAYERS[2::4], ids=str)
 def test_products_with_the_portable_recipes(layer, monkeypatch):
     monkeypatch.setattr("ulna.backends.cpu.compiler.recipes_for", Recipes)

@@ -56,6 +56,12 @@ def native_cases():
     return [case for case in all_cases() if not case.falls_back]
 
 
+def test_the_table_on_newer_x86(newer_processor, thorough):
+    for case in native_cases()[:: 3 if thorough else 60]:
+        data, feed = case.model(), case.feed()
+        case.assert_matches(ulna.load(data, threads=2).run(feed), litert(data)(feed))
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_sample_of_the_table(target, tmp_path):
     cases = native_cases()

@@ -79,7 +79,7 @@ ARM_CAPABILITY_BITS = {
 """In AT_HWCAP, and from 64 on in AT_HWCAP2. LLVM reads /proc/cpuinfo, which an emulator may not supply."""
 
 UNPROVEN = (_features("avx512vnni"), _AVX512, _features("avxvnni"))
-"""Extensions that no emulator lets the tests run, in the order in which a host gives them up."""
+"""Extensions whose machine code no emulator lets the tests run, in the order in which a host gives them up."""
 
 
 def _x86(name: str, features: frozenset[str], cache_kib: int, found_in: str) -> Target:

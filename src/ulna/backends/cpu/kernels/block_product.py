@@ -106,9 +106,9 @@ class _Product(ABC):
     def emit(self) -> Extent:
         kernel, primitive, (rows, outputs) = self.kernel, self.primitive, self.primitive.output.shape
         if not isinstance(rows, int):
-            with kernel.when(kernel.size(rows) <= STREAMED_ROWS):
+            with kernel.when(kernel.index(kernel.size(rows)) <= STREAMED_ROWS):
                 self._stream_all()
-            with kernel.when(kernel.size(rows) > STREAMED_ROWS):
+            with kernel.when(kernel.index(kernel.size(rows)) > STREAMED_ROWS):
                 self._tile_all()
         elif rows <= STREAMED_ROWS:
             self._stream_all()
