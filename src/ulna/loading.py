@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import ulna
 from ulna import cache
+from ulna import graph as graphs
 from ulna.backends import Backend
 from ulna.compiler.stages import StoredGraph
 from ulna.entries import Entry
@@ -157,7 +157,7 @@ def _compiled(
 
 def _is_graph(source: object) -> bool:
     """A load from the cache imports no more than it needs, and that leaves out the graph's classes."""
-    return not isinstance(source, str | os.PathLike | bytes) and isinstance(source, ulna.Graph)
+    return not isinstance(source, str | os.PathLike | bytes) and isinstance(source, graphs.Graph)
 
 
 def _start_graph(graph: Graph, host: Host) -> Runner:
