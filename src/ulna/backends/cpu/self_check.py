@@ -48,7 +48,7 @@ def _layers(x: Value, random: np.random.Generator) -> list[Value]:
         return x, weights, constant(bias)
 
     return [
-        *([_block_layer(x, random)] if x.dtype == np.float32 else []),
+        *(_block_layer(x, rows, random) for rows in (1, 7) if x.dtype == np.float32),
         apply(Convolution(window, result=_element(x.dtype, 2500.0)), *operands(37, 3, 3, channels)),
         apply(Convolution(window, channels, result=_element(x.dtype, 250.0)), *operands(channels, 3, 3, 1)),
         apply(Dense(result=_element(x.dtype, 800.0), bounds=(0.0, np.inf)), *operands(70, channels)),
@@ -56,10 +56,10 @@ def _layers(x: Value, random: np.random.Generator) -> list[Value]:
     ]
 
 
-def _block_layer(x: Value, random: np.random.Generator) -> Value:
-    """Seven rows are a tile and one more. Every run is made to reach 127, so rounding leaves its whole numbers."""
+def _block_layer(x: Value, count: int, random: np.random.Generator) -> Value:
+    """One row is streamed, and seven are tiled. Every run is made to reach 127, so rounding leaves whole numbers."""
     peaks = constant(np.where(np.arange(_SHAPE[-1]) % 32, -127, 127).astype(np.float32))
-    rows = apply(Binary(Arithmetic.MAXIMUM), subscript(x, [0, slice(None), 0]), peaks)
+    rows = apply(Binary(Arithmetic.MAXIMUM), subscript(x, [0, slice(count), 0]), peaks)
     blocks, scales = Blocks(_SHAPE[-1], 32), constant(_numbers(x.dtype, (32, 3), random))
     codes = constant(_numbers(np.dtype(np.uint8), (32, 3, 16), random))
     return apply(BlockDense(blocks, rounds_input=True), rows, codes, scales)
