@@ -8,7 +8,7 @@ import marshal
 import os
 import re
 import time
-from _blake2 import blake2b  # What hashlib exports, without the OpenSSL that would add a tenth to a start.
+from _blake2 import blake2b  # What hashlib exports, without the time that it takes to load OpenSSL.
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ class NativePlan(Work):
     """What each status means, counting from 1, and whether it is a failed check of the inputs' shapes."""
     given: tuple[str, ...] = ()
     """Sizes that its inputs' shapes do not show. Each arrives as the first extent of a further, empty input."""
-    notes: Any = field(default=None, repr=False)
+    notes: Any = None
     """How it was made, for explaining it. They are not stored."""
 
     checks_shapes = True
